@@ -1,0 +1,46 @@
+"""The feature pyramid and its neck."""
+
+from collections.abc import Sequence
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from cauvis_lit.backbone.interfaces import Neck
+from cauvis_lit.errors import UserError
+from cauvis_lit.layers.linear import Linear
+
+
+class Pyramid(Neck):
+    """Resizes each map, projects it to the head's width and normalises it.
+
+    Args:
+        channels: The width of each map.
+        dim: The width of the levels, a multiple of 32.
+        scales: The bilinear resizing of each map.
+    """
+
+    def __init__(
+        self, channels: Sequence[int], dim: int = 256, scales: Sequence[float] = (4, 2, 1, 0.5)
+    ) -> None:
+        super().__init__()
+        if len(scales) != len(channels):
+            raise UserError(f"model.neck.scales: {len(scales)} scales for {len(channels)} taps")
+        if dim % 32:
+            raise UserError(f"model.neck.dim: {dim} is not a multiple of 32")
+        self.scales = tuple(scales)
+        self.channels = [dim] * len(channels)
+        self.projections = nn.ModuleList(Linear(width, dim, bias=False) for width in channels)
+        self.norms = nn.ModuleList(nn.GroupNorm(32, dim) for _ in channels)
+        for weight in self.projections.parameters():
+            nn.init.xavier_uniform_(weight)
+
+    def forward(self, maps: Sequence[Tensor]) -> list[Tensor]:
+        """Maps [B, C, h, w] give levels [B, dim, h × scale, w × scale]."""
+        levels = []
+        for x, scale, project, norm in zip(
+            maps, self.scales, self.projections, self.norms, strict=True
+        ):
+            # The projection commutes with the resize, and costs a sixteenth before it.
+            x = project(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2).float().contiguous()
+            levels.append(norm(F.interpolate(x, scale_factor=scale, mode="bilinear")))
+        return levels

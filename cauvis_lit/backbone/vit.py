@@ -1,0 +1,141 @@
+"""A frozen timm ViT, with a trainable adapter after each of its blocks."""
+
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import timm
+import torch
+import torch.nn.functional as F
+from timm.models.vision_transformer import VisionTransformer
+from torch import Tensor, nn
+
+from cauvis_lit.backbone.interfaces import Adapter, Backbone
+from cauvis_lit.backbone.weights import (
+    cached_weights,
+    download_weights,
+    hash_weights,
+    read_weights,
+)
+from cauvis_lit.errors import UserError, first_line
+from cauvis_lit.layers.linear import Linear
+
+PATCH = 16
+
+
+class FrozenViT(Backbone):
+    """The patch tokens after some blocks, as maps at a stride of 16.
+
+    Args:
+        image_size: The side of the input, a multiple of 16.
+        adapter: The trainable module that follows every block.
+        name: The model's name in timm.
+        taps: The blocks, counted from 0, whose output becomes a map.
+        pretrained: Whether to load pretrained weights. Otherwise they are random.
+        weights: A local file with those weights, in place of the Hugging Face hub's.
+    """
+
+    def __init__(
+        self,
+        image_size: int,
+        adapter: Callable[[int], Adapter] | None = None,
+        name: str = "vit_large_patch14_dinov2.lvd142m",
+        taps: Sequence[int] = (7, 11, 15, 23),
+        pretrained: bool = True,
+        weights: str | None = None,
+    ) -> None:
+        super().__init__()
+        if image_size % PATCH:
+            raise UserError(f"data.image_size: {image_size} is not a multiple of {PATCH}")
+        self.vit = _empty_vit(name, image_size)
+        if not taps or list(taps) != sorted(set(taps) & set(range(len(self.vit.blocks)))):
+            raise UserError(
+                f"model.backbone.taps: {list(taps)} must be rising block numbers of {name}, "
+                f"from 0 to {len(self.vit.blocks) - 1}"
+            )
+        self.taps = tuple(taps)
+        self.channels = [self.vit.embed_dim] * len(taps)
+        self.grid = (image_size // PATCH, image_size // PATCH)
+        self.adapter = adapter(self.vit.embed_dim) if adapter else None
+        if pretrained:
+            path = Path(weights).expanduser() if weights else cached_weights(name)
+            self._load_pretrained(name, path or download_weights(name))
+        else:
+            self._randomise()
+        self.vit.requires_grad_(False)
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        """Images [B, 3, H, W] give one float32 map [B, C, H/16, W/16] for each tap."""
+        adapt = self.adapter.bind(self.grid) if self.adapter else None
+        # The tokens stay float32 under autocast: in bf16 the adapter's terms would round away.
+        patches = self.vit.patch_embed(images).float()
+        x = torch.cat([self.vit.cls_token.expand(len(images), -1, -1), patches], 1)
+        x = x + self.vit.pos_embed
+        maps = []
+        for number, block in enumerate(self.vit.blocks[: self.taps[-1] + 1]):
+            cls, patches = block(x).split([1, patches.shape[1]], 1)
+            if adapt:
+                patches = adapt(patches)
+            if number in self.taps:
+                maps.append(patches.unflatten(1, self.grid).permute(0, 3, 1, 2))
+            x = torch.cat([cls, patches], 1)
+        return maps
+
+    def _load_pretrained(self, name: str, path: Path) -> None:
+        source = read_weights(path)
+        try:
+            state = {key: source[key].float() for key in self.vit.state_dict()}
+            self.pretrained_hash = hash_weights(state)
+            # Plain bicubic, as published. timm's own resampling antialiases and rescales.
+            kernel = "patch_embed.proj.weight"
+            state[kernel] = F.interpolate(state[kernel], size=PATCH, mode="bicubic")
+            state["pos_embed"] = resize_positions(state["pos_embed"], size=self.grid)
+            self.vit.load_state_dict(state, assign=True)
+        except (KeyError, RuntimeError) as error:
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else "its shapes differ"
+            raise UserError(f"{path}: not the weights of {name}: {cause}") from error
+        self.borrowed = frozenset(f"vit.{key}" for key in state)
+
+    def _randomise(self) -> None:
+        self.vit.to_empty(device="cpu")
+        for name, parameter in self.vit.named_parameters():
+            if parameter.dim() > 1:
+                nn.init.uniform_(parameter, -0.035, 0.035)
+            else:
+                nn.init.constant_(parameter, 0.0 if name.endswith("bias") else 1.0)
+
+
+def resize_positions(
+    positions: Tensor, size: tuple[int, int] | None = None, scale_factor: float | None = None
+) -> Tensor:
+    """Resize a position embedding [1, 1 + n², C] bicubically, leaving the CLS entry as it is."""
+    side = math.isqrt(positions.shape[1] - 1)
+    square = positions[:, 1:].mT.unflatten(2, (side, side))
+    square = F.interpolate(square, size=size, scale_factor=scale_factor, mode="bicubic")
+    return torch.cat([positions[:, :1], square.flatten(2).mT], 1)
+
+
+def _empty_vit(name: str, image_size: int) -> VisionTransformer:
+    """The architecture without storage, since drawing weights that a file replaces is slow."""
+    if not timm.is_model(name):
+        raise UserError(f"model.backbone.name: timm has no model {name}")
+    try:
+        with torch.device("meta"):
+            vit = timm.create_model(
+                name, img_size=image_size, patch_size=PATCH, num_classes=0, weight_init="skip"
+            )
+            for path, module in list(vit.named_modules()):
+                if type(module) is nn.Linear:
+                    has_bias = module.bias is not None
+                    ours = Linear(module.in_features, module.out_features, has_bias)
+                    vit.set_submodule(path, ours)
+    except (RuntimeError, TypeError) as error:
+        raise UserError(f"model.backbone.name: cannot use {name}: {first_line(error)}") from error
+    if not (
+        isinstance(vit, VisionTransformer)
+        and vit.num_prefix_tokens == 1
+        and not vit.no_embed_class
+        and isinstance(vit.norm_pre, nn.Identity)
+    ):
+        raise UserError(f"model.backbone.name: {name} is not a plain ViT with one CLS token")
+    return vit

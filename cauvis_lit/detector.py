@@ -1,0 +1,37 @@
+"""The whole detector: backbone → neck → head."""
+
+import torch
+from torch import Tensor, nn
+from torchvision.ops import box_convert
+
+from cauvis_lit.backbone import Backbone, Neck
+from cauvis_lit.heads import Head
+from cauvis_lit.structures import Detections, Predictions, Targets
+
+MAX_DETECTIONS = 300
+
+
+class Detector(nn.Module):
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, backbone: Backbone, neck: Neck, head: Head) -> None:
+        super().__init__()
+        self.backbone, self.neck, self.head = backbone, neck, head
+        imagenet = {"mean": (123.675, 116.28, 103.53), "std": (58.395, 57.12, 57.375)}
+        for name, values in imagenet.items():
+            self.register_buffer(name, torch.tensor(values)[:, None, None], persistent=False)
+
+    def forward(self, images: Tensor, targets: Targets | None = None) -> Predictions:
+        """RGB images [B, 3, H, W], from 0 to 255, give the head's prediction sets."""
+        return self.head(self.neck(self.backbone((images - self.mean) / self.std)), targets)
+
+    @torch.no_grad()
+    def detect(self, images: Tensor, sizes: Tensor) -> Detections:
+        """The best pairs of query and class, without NMS; sizes [B, 2] are the original w, h."""
+        answer = self(images).decoder
+        scores, classes = answer.logits[-1].sigmoid().flatten(1), answer.logits.shape[-1]
+        scores, best = scores.topk(min(MAX_DETECTIONS, scores.shape[1]))
+        boxes = answer.boxes[-1].take_along_dim(best[..., None] // classes, 1)
+        boxes = box_convert(boxes, "cxcywh", "xyxy").clamp(0, 1) * sizes.repeat(1, 2)[:, None]
+        return Detections(boxes, scores, best % classes)

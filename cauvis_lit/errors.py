@@ -1,0 +1,10 @@
+"""The error that commands report in a line or two, without a traceback."""
+
+
+class UserError(Exception):
+    """Something that the user can mend. The message names the file or key, and the cause."""
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, short enough to quote as a cause."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__

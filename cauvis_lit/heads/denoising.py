@@ -1,0 +1,95 @@
+"""Contrastive denoising (Zhang et al., 2023): queries made from the true boxes, with noise."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torchvision.ops import box_convert
+
+from cauvis_lit.layers.boxes import inverse_sigmoid
+from cauvis_lit.structures import BACKGROUND, PADDING, Targets
+
+
+class NoisyQueries(NamedTuple):
+    content: Tensor  # [B, D, C]
+    anchors: Tensor  # [B, D, 4]
+    match: Tensor  # [B, D]
+    groups: Tensor  # [D]
+
+    def visibility(self, matching: int) -> Tensor:
+        """Who may read whom, [D + Q, D + Q], when Q matching queries follow these.
+
+        All read the matching queries. A noisy query is read by its own group alone, since it
+        gives a true box away.
+        """
+        groups = torch.cat([self.groups, self.groups.new_full((matching,), -1)])
+        return (groups[:, None] == groups) | (groups == -1)
+
+
+class Denoiser(nn.Module):
+    """In each group, a box gets a near copy that must find it and a far one that must not.
+
+    Args:
+        dim: The width of a query.
+        classes: The number of classes.
+        pairs: Groups = pairs // the most boxes of an image in the forward pass, and at least 1.
+        label_noise: The share of labels that is drawn anew.
+        box_noise: A near copy's edges move by up to this many half sides; a far one's by 1 to 2
+            times that.
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        classes: int,
+        pairs: int = 100,
+        label_noise: float = 0.25,
+        box_noise: float = 1.0,
+    ) -> None:
+        super().__init__()
+        self.pairs, self.label_noise, self.box_noise = pairs, label_noise, box_noise
+        self.embedding = nn.Embedding(classes, dim)
+
+    def count_groups(self, targets: Targets) -> int:
+        return max(1, self.pairs // max(1, *targets.counts))
+
+    def forward(self, targets: Targets) -> NoisyQueries:
+        """D queries for each image. D is padded to a multiple of 2 × pairs, so shapes seldom vary.
+
+        A batch without boxes gets padding alone, and so every weight still has a gradient.
+        """
+        groups, most = self.count_groups(targets), max(targets.counts)
+        used, block = 2 * groups * most, 2 * self.pairs
+        shape = len(targets.counts), max(1, -(-used // block)) * block
+        real = torch.arange(targets.labels.shape[1]) < torch.tensor(targets.counts)[:, None]
+        image, slot = real.nonzero().unbind(1)
+        # Copy 2g of every box is group g's near one, and copy 2g + 1 its far one.
+        place = torch.arange(2 * groups)[:, None] * most + slot
+
+        labels, anchors = torch.full(shape, -1), torch.full((*shape, 4), 0.5)
+        labels[image, place] = self._noisy_labels(targets.labels[real], groups)
+        anchors[image, place] = self._noisy_boxes(targets.boxes[real], groups)
+        match = torch.full(shape, BACKGROUND)
+        match[image, place[::2]] = slot
+        match[:, used:] = PADDING
+        group = (torch.arange(shape[1]) // max(1, 2 * most)).clamp(max=groups)
+
+        device = self.embedding.weight.device
+        labels, *rest = (t.to(device, non_blocking=True) for t in (labels, anchors, match, group))
+        return NoisyQueries(self.embedding(labels.clamp(min=0)) * (labels >= 0)[..., None], *rest)
+
+    # Both draw on the host and in MMDetection's order, so a seed gives its noise on any device.
+
+    def _noisy_labels(self, labels: Tensor, groups: int) -> Tensor:
+        noisy = labels.repeat(2 * groups, 1)
+        redrawn = torch.rand(noisy.shape) < self.label_noise
+        noisy[redrawn] = torch.randint(self.embedding.num_embeddings, (int(redrawn.sum()),))
+        return noisy
+
+    def _noisy_boxes(self, boxes: Tensor, groups: int) -> Tensor:
+        shape = 2 * groups, len(boxes), 4
+        sign, distance = torch.randint(2, shape) * 2 - 1, torch.rand(shape)
+        distance[1::2] += 1
+        shift = sign * distance * boxes[:, 2:].repeat(1, 2) * self.box_noise / 2
+        corners = (box_convert(boxes, "cxcywh", "xyxy") + shift).clamp(0, 1)
+        return inverse_sigmoid(box_convert(corners, "xyxy", "cxcywh").clamp(min=0), 1e-3).sigmoid()

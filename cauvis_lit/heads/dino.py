@@ -1,0 +1,174 @@
+"""DINO (Zhang et al., 2023): a deformable encoder proposes boxes, and a decoder refines them."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from cauvis_lit.errors import UserError
+from cauvis_lit.heads.denoising import Denoiser
+from cauvis_lit.heads.interface import Head
+from cauvis_lit.heads.refinement import Predictor
+from cauvis_lit.layers.boxes import inverse_sigmoid
+from cauvis_lit.layers.deformable import Atlas, DeformableAttention, Shapes
+from cauvis_lit.layers.linear import MLP, Linear
+from cauvis_lit.layers.position import box_encoding, cell_centres, map_encoding
+from cauvis_lit.layers.transformer import DecoderLayer, EncoderLayer, SelfAttention
+from cauvis_lit.structures import Predictions, PredictionSet, Targets
+
+
+class _Geometry(NamedTuple):
+    """All that depends only on the levels' shapes. N counts the cells of all levels."""
+
+    atlas: Atlas
+    encodings: list[Tensor]  # [h × w, C] for each level
+    centres: Tensor  # [1, N, 2]
+    anchor_logits: Tensor  # [N, 4]
+    inside: Tensor  # [N, 1]: whether the cell is far enough from the edge to propose a box
+
+
+@functools.lru_cache(maxsize=4)
+@torch.inference_mode(False)  # Training may use what validation has cached.
+def _geometry(shapes: Shapes, dim: int, heads: int, points: int, device: torch.device) -> _Geometry:
+    levels = [cell_centres(*shape) for shape in shapes]
+    anchors = torch.cat(
+        [torch.cat([xy, torch.full_like(xy, 0.05 * 2**n)], 1) for n, xy in enumerate(levels)]
+    )
+    inside = ((anchors > 0.01) & (anchors < 0.99)).all(1, keepdim=True)
+    return _Geometry(
+        Atlas(shapes, heads, points, device),
+        [map_encoding(*shape, dim, temperature=20).to(device) for shape in shapes],
+        torch.cat(levels)[None].to(device),
+        anchors.logit().where(inside, torch.inf).to(device),
+        inside.to(device),
+    )
+
+
+class DINO(Head):
+    """The published head.
+
+    Args:
+        channels: The width of each level; all are equal.
+        classes: The number of classes.
+        denoiser: What adds denoising queries in training.
+        queries: How many of the encoder's proposals the decoder refines.
+        encoder_layers: The encoder's depth.
+        decoder_layers: The decoder's depth.
+        hidden: The width inside the feed-forward networks.
+        heads: Attention heads.
+        points: The points that a head reads in each level.
+    """
+
+    def __init__(
+        self,
+        channels: Sequence[int],
+        classes: int,
+        denoiser: Callable[[int, int], Denoiser] | None = None,
+        queries: int = 900,
+        encoder_layers: int = 6,
+        decoder_layers: int = 6,
+        hidden: int = 2048,
+        heads: int = 8,
+        points: int = 4,
+    ) -> None:
+        super().__init__()
+        dim = channels[0]
+        if dim % heads:
+            raise UserError(f"model.head.heads: {heads} does not divide the width, {dim}")
+        self.dim, self.heads, self.points = dim, heads, points
+        attention = functools.partial(DeformableAttention, dim, heads, len(channels), points)
+
+        self.level_embedding = nn.Parameter(torch.randn(len(channels), dim))
+        self.encoder = nn.ModuleList(
+            EncoderLayer(attention(), dim, hidden) for _ in range(encoder_layers)
+        )
+        self.proposal_projection, self.proposal_norm = Linear(dim, dim), nn.LayerNorm(dim)
+        self.content = nn.Parameter(torch.empty(queries, dim))
+        self.denoiser = denoiser(dim, classes) if denoiser else None
+        self.anchor_position = MLP(2 * dim, dim, dim).init_xavier()
+        self.decoder = nn.ModuleList(
+            DecoderLayer(SelfAttention(dim, heads), attention(), dim, hidden)
+            for _ in range(decoder_layers)
+        )
+        self.decoder_norm = nn.LayerNorm(dim)
+        self.proposer = Predictor(dim, classes)
+        self.predictors = nn.ModuleList(self.proposer.copies(decoder_layers))
+        for weight in (self.content, self.proposal_projection.weight):
+            nn.init.xavier_uniform_(weight)
+
+    def forward(self, levels: Sequence[Tensor], targets: Targets | None = None) -> Predictions:
+        """Levels [B, C, h, w] give the prediction sets; with targets, the denoising set too."""
+        shapes = tuple((level.shape[2], level.shape[3]) for level in levels)
+        geometry = _geometry(shapes, self.dim, self.heads, self.points, levels[0].device)
+        memory = self._encode(levels, geometry)
+        proposals = self._propose(memory, geometry)
+        queries, anchors = self.content.expand(len(memory), -1, -1), proposals.boxes[0].detach()
+        if targets is None or self.denoiser is None:
+            logits, boxes = self._decode(queries, anchors, None, memory, geometry.atlas)
+            return Predictions(PredictionSet(logits, boxes), proposals)
+
+        noisy = self.denoiser(targets)
+        logits, boxes = self._decode(
+            torch.cat([noisy.content, queries], 1),
+            torch.cat([noisy.anchors, anchors], 1),
+            noisy.visibility(len(self.content)),
+            memory,
+            geometry.atlas,
+        )
+        first = len(noisy.groups)
+        return Predictions(
+            PredictionSet(logits[:, :, first:], boxes[:, :, first:]),
+            proposals,
+            PredictionSet(logits[:, :, :first], boxes[:, :, :first], noisy.match),
+        )
+
+    def count_positives(self, targets: Targets) -> dict[str, int]:
+        matched = sum(min(count, len(self.content)) for count in targets.counts)
+        groups = self.denoiser.count_groups(targets) if self.denoiser else 0
+        return {"decoder": matched, "proposals": matched, "denoising": groups * sum(targets.counts)}
+
+    def _encode(self, levels: Sequence[Tensor], geometry: _Geometry) -> Tensor:
+        x = torch.cat([level.flatten(2).mT for level in levels], 1)
+        pairs = zip(geometry.encodings, self.level_embedding, strict=True)
+        position = torch.cat([encoding + embedding for encoding, embedding in pairs])
+        for layer in self.encoder:
+            x = layer(x, position, geometry.centres, geometry.atlas)
+        return x
+
+    def _propose(self, memory: Tensor, geometry: _Geometry) -> PredictionSet:
+        """The best cells' boxes. All cells are ranked, but only the chosen need a gradient."""
+        if memory.shape[1] < len(self.content):
+            raise UserError(
+                f"model.head.queries: {len(self.content)} is more than the {memory.shape[1]} "
+                "cells that this data.image_size gives"
+            )
+
+        def features(cells: Tensor, inside: Tensor) -> Tensor:
+            return self.proposal_norm(self.proposal_projection(cells * inside).float())
+
+        with torch.no_grad():
+            scores = self.proposer.classify(features(memory, geometry.inside)).amax(-1)
+            best = scores.topk(len(self.content)).indices
+        cells = memory.gather(1, best[..., None].expand(-1, -1, self.dim))
+        chosen = features(cells, geometry.inside[best])
+        boxes = self.proposer.refine(chosen, geometry.anchor_logits[best])
+        return PredictionSet(self.proposer.classify(chosen)[None], boxes[None])
+
+    def _decode(
+        self, x: Tensor, anchors: Tensor, visible: Tensor | None, memory: Tensor, atlas: Atlas
+    ) -> tuple[Tensor, Tensor]:
+        logits, boxes = [], []
+        for layer, predictor in zip(self.decoder, self.predictors, strict=True):
+            assert isinstance(predictor, Predictor)
+            fixed = anchors.detach()
+            position = self.anchor_position(box_encoding(fixed, self.dim))
+            x = layer(x, position, fixed, visible, memory, atlas)
+            normed = self.decoder_norm(x)
+            logits.append(predictor.classify(normed))
+            # Look forward twice: this stage's loss also reaches the stage that set its anchors.
+            boxes.append(predictor.refine(normed, inverse_sigmoid(anchors, 1e-5)))
+            # As published, the next anchors come from the queries before the norm.
+            anchors = predictor.refine(x, inverse_sigmoid(fixed, 1e-3))
+        return torch.stack(logits), torch.stack(boxes)

@@ -1,0 +1,31 @@
+"""Sine encodings of positions in a map and of boxes."""
+
+import math
+
+import torch
+from torch import Tensor
+
+
+def sine_encoding(coordinates: Tensor, width: int, temperature: float) -> Tensor:
+    """Coordinates [..., n] in [0, 1] as [..., n × width] interleaved sines and cosines."""
+    exponents = torch.arange(0, width, 2, device=coordinates.device) / width
+    angles = coordinates[..., None] * (2 * math.pi) / temperature**exponents
+    return torch.stack([angles.sin(), angles.cos()], -1).flatten(-3)
+
+
+def map_encoding(height: int, width: int, dim: int, temperature: float) -> Tensor:
+    """[height × width, dim]: each cell's row, then its column, counted from 1."""
+    rows, columns = (torch.arange(1, n + 1) / (n + 1e-6) for n in (height, width))
+    return sine_encoding(torch.cartesian_prod(rows, columns), dim // 2, temperature)
+
+
+def box_encoding(boxes: Tensor, dim: int) -> Tensor:
+    """cxcywh boxes [..., 4] as [..., 2 × dim], in the order y, x, w, h."""
+    x, y, w, h = boxes.unbind(-1)
+    return sine_encoding(torch.stack([y, x, w, h], -1), dim // 2, 10_000)
+
+
+def cell_centres(height: int, width: int) -> Tensor:
+    """[height × width, 2]: each cell's centre as normalised x, y."""
+    rows, columns = ((torch.arange(n) + 0.5) / n for n in (height, width))
+    return torch.cartesian_prod(rows, columns).flip(-1)

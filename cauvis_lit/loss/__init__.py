@@ -1,0 +1,7 @@
+"""The set loss that serves every head."""
+
+from cauvis_lit.loss.criterion import SetLoss
+from cauvis_lit.loss.focal import Focal
+from cauvis_lit.loss.matcher import HungarianMatcher
+
+__all__ = ["Focal", "HungarianMatcher", "SetLoss"]

@@ -1,0 +1,65 @@
+"""The set loss: classification, L1 and GIoU terms for every stage of every prediction set."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from cauvis_lit.layers.boxes import generalized_iou
+from cauvis_lit.loss.focal import Focal
+from cauvis_lit.loss.matcher import HungarianMatcher
+from cauvis_lit.structures import PADDING, Predictions, PredictionSet, Targets
+
+TERMS = ("class", "l1", "giou")
+
+
+@dataclass(frozen=True)
+class SetLoss:
+    """The published weights are the defaults."""
+
+    class_weight: float = 1.0
+    l1_weight: float = 5.0
+    giou_weight: float = 2.0
+    focal: Focal = field(default_factory=Focal)
+    matcher: HungarianMatcher = field(default_factory=HungarianMatcher)
+
+    def __call__(
+        self, predictions: Predictions, targets: Targets, positives: Mapping[str, Tensor]
+    ) -> dict[str, Tensor]:
+        """For each set, its weighted `TERMS` at each stage as [S, 3], divided by its positives."""
+        sets = predictions.present()
+        targets = targets.on(predictions.decoder.boxes.device)
+        matches = self._match(sets, targets)
+        return {
+            name: self._terms(item.logits, item.boxes, matches[name], targets) / positives[name]
+            for name, item in sets.items()
+        }
+
+    @torch.no_grad()
+    def _match(self, sets: Mapping[str, PredictionSet], targets: Targets) -> dict[str, Tensor]:
+        """Each set's match [S, B, Q]. The sets that bring none are matched in one go."""
+        matches = {
+            name: item.match.expand(item.logits.shape[:3])
+            for name, item in sets.items()
+            if item.match is not None
+        }
+        rest = {name: item for name, item in sets.items() if item.match is None}
+        logits = torch.cat([item.logits for item in rest.values()])
+        boxes = torch.cat([item.boxes for item in rest.values()])
+        costs = self.matcher.costs(self.focal.cost(logits), boxes, targets)
+        found = self.matcher.assign(costs, targets.counts)
+        stages = [len(item.logits) for item in rest.values()]
+        return matches | dict(zip(rest, found.split(stages), strict=True))
+
+    def _terms(self, logits: Tensor, boxes: Tensor, match: Tensor, targets: Targets) -> Tensor:
+        # Every query is scored and then masked: picking the matched ones would vary the shapes.
+        matched, slots = match >= 0, match.clamp(min=0)
+        labels = targets.labels[None].take_along_dim(slots, 2).where(matched, -1)
+        true = targets.boxes[None].take_along_dim(slots[..., None], 2)
+        terms = (
+            self.class_weight * self.focal.loss(logits, labels) * (match != PADDING),
+            self.l1_weight * (boxes - true).abs().sum(-1) * matched,
+            self.giou_weight * (1 - generalized_iou(boxes, true)) * matched,
+        )
+        return torch.stack([term.sum((1, 2)) for term in terms], 1)

@@ -1,0 +1,43 @@
+"""One-to-one matching of queries to true boxes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy.optimize import linear_sum_assignment
+from torch import Tensor
+
+from cauvis_lit.layers.boxes import generalized_iou
+from cauvis_lit.structures import BACKGROUND, Targets
+
+
+@dataclass(frozen=True)
+class HungarianMatcher:
+    """The cheapest assignment, for every stage and image on its own."""
+
+    class_weight: float = 2.0
+    l1_weight: float = 5.0
+    giou_weight: float = 2.0
+
+    def costs(self, class_costs: Tensor, boxes: Tensor, targets: Targets) -> Tensor:
+        """Class costs [S, B, Q, K] and boxes [S, B, Q, 4] give the costs [S, B, M, Q]."""
+        found, true = boxes[:, :, None], targets.boxes[:, :, None]
+        of_class = class_costs.mT.take_along_dim(targets.labels[None, :, :, None], 2)
+        l1 = (found - true).abs().sum(-1)  # `torch.cdist` is very slow at this on a GPU.
+        giou = generalized_iou(found, true)
+        return self.class_weight * of_class + self.l1_weight * l1 - self.giou_weight * giou
+
+    def assign(self, costs: Tensor, counts: Sequence[int]) -> Tensor:
+        """Costs [S, B, M, Q] give each query's box slot, or BACKGROUND, as [S, B, Q].
+
+        This is the one place where a training step waits for its device.
+        """
+        # SciPy refuses costs that are not finite. The loss then isn't either, and ends the run.
+        on_host = costs.nan_to_num(0, 0, 0).cpu().numpy()
+        stages, images, _, queries = on_host.shape
+        match = np.full((stages, images, queries), BACKGROUND)
+        for stage, image in np.ndindex(stages, images):
+            slots, chosen = linear_sum_assignment(on_host[stage, image, : counts[image]])
+            match[stage, image, chosen] = slots
+        return torch.from_numpy(match).to(costs.device, non_blocking=True)

@@ -1,0 +1,94 @@
+"""What passes between the data, the detector and the loss.
+
+Boxes are normalised cxcywh inside the model, and xyxy in the original image's pixels outside it.
+In shapes, B counts images, Q queries, S stages (decoder layers), K classes and M box slots.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+BACKGROUND = -1
+"""In a match: the query should find nothing."""
+PADDING = -2
+"""In a match: the query only fills a fixed shape, and has no loss."""
+
+_SLOT_MULTIPLE = 32
+
+
+@dataclass
+class Targets:
+    """The true boxes of a batch. They stay on the host, so reading them never stalls a GPU."""
+
+    labels: Tensor  # [B, M]
+    boxes: Tensor  # [B, M, 4]
+    counts: list[int]  # The slots of each image that hold a box; the rest are zero.
+
+    @classmethod
+    def pad(cls, labels: Sequence[Tensor], boxes: Sequence[Tensor]) -> "Targets":
+        """Stack each image's labels [n] and boxes [n, 4], with M one of a few sizes."""
+        counts = [len(item) for item in labels]
+        shape = len(counts), (max(counts) // _SLOT_MULTIPLE + 1) * _SLOT_MULTIPLE
+        targets = cls(torch.zeros(shape, dtype=torch.long), torch.zeros(*shape, 4), counts)
+        for image, count in enumerate(counts):
+            targets.labels[image, :count] = labels[image]
+            targets.boxes[image, :count] = boxes[image]
+        return targets
+
+    def on(self, device: torch.device) -> "Targets":
+        labels, boxes = (t.to(device, non_blocking=True) for t in (self.labels, self.boxes))
+        return Targets(labels, boxes, self.counts)
+
+
+class TrainingBatch(NamedTuple):
+    """One forward pass in training."""
+
+    images: Tensor  # [B, 3, H, W], RGB bytes
+    targets: Targets
+    seed: int  # For all that is random in the pass.
+
+
+class Step(NamedTuple):
+    """One device's share of an optimiser step."""
+
+    batches: list[TrainingBatch]
+    epoch: int
+    idle: bool = False  # An epoch's short last step left this device only a stand-in image.
+
+
+class ImageBatch(NamedTuple):
+    """Images to detect objects in."""
+
+    images: Tensor  # [B, 3, H, W], RGB bytes
+    sizes: Tensor  # [B, 2], the original width and height
+    indices: list[int]  # Each image's place in its data set.
+
+
+class PredictionSet(NamedTuple):
+    """What a group of queries predicts at each stage, in float32."""
+
+    logits: Tensor  # [S, B, Q, K]
+    boxes: Tensor  # [S, B, Q, 4]
+    match: Tensor | None = None  # [B, Q] box slots, where the queries' targets are known.
+
+
+class Predictions(NamedTuple):
+    """A head's output. The last stage of `decoder` is its answer; the rest serves the loss."""
+
+    decoder: PredictionSet
+    proposals: PredictionSet | None = None
+    denoising: PredictionSet | None = None
+
+    def present(self) -> dict[str, PredictionSet]:
+        return {name: item for name, item in self._asdict().items() if item is not None}
+
+
+class Detections(NamedTuple):
+    """The D best detections of each image, best first."""
+
+    boxes: Tensor  # [B, D, 4], xyxy in original pixels
+    scores: Tensor  # [B, D]
+    labels: Tensor  # [B, D]

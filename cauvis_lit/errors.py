@@ -8,3 +8,15 @@ class UserError(Exception):
 def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote as a cause."""
     return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def require_positive(group: str, **settings: float) -> None:
+    for name, value in settings.items():
+        if not 0 < value < float("inf"):
+            raise UserError(f"{group}.{name}: {value} is not a number above 0")
+
+
+def require_not_negative(group: str, **settings: float) -> None:
+    for name, value in settings.items():
+        if not 0 <= value < float("inf"):
+            raise UserError(f"{group}.{name}: {value} is not a number of 0 or more")

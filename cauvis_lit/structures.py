@@ -5,9 +5,9 @@ In shapes, B counts images, Q queries, S stages (decoder layers), K classes and 
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,13 +19,16 @@ PADDING = -2
 _SLOT_MULTIPLE = 32
 
 
-@dataclass
 class Targets:
-    """The true boxes of a batch. They stay on the host, so reading them never stalls a GPU."""
+    """The true boxes of a batch. They stay on the host, so reading them never stalls a GPU.
 
-    labels: Tensor  # [B, M]
-    boxes: Tensor  # [B, M, 4]
-    counts: list[int]  # The slots of each image that hold a box; the rest are zero.
+    This is no dataclass or tuple, since Lightning would move those, and round them to bf16.
+    """
+
+    def __init__(self, labels: Tensor, boxes: Tensor, counts: list[int]) -> None:
+        self.labels = labels  # [B, M]
+        self.boxes = boxes  # [B, M, 4]
+        self.counts = counts  # The slots of each image that hold a box; the rest are zero.
 
     @classmethod
     def pad(cls, labels: Sequence[Tensor], boxes: Sequence[Tensor]) -> "Targets":
@@ -63,7 +66,7 @@ class ImageBatch(NamedTuple):
     """Images to detect objects in."""
 
     images: Tensor  # [B, 3, H, W], RGB bytes
-    sizes: Tensor  # [B, 2], the original width and height
+    sizes: Tensor  # [B, 2] integers, the original width and height
     indices: list[int]  # Each image's place in its data set.
 
 
@@ -92,3 +95,27 @@ class Detections(NamedTuple):
     boxes: Tensor  # [B, D, 4], xyxy in original pixels
     scores: Tensor  # [B, D]
     labels: Tensor  # [B, D]
+
+
+class TrueBoxes(NamedTuple):
+    """The labelled boxes of a whole data set, a row each, in order of image."""
+
+    images: np.ndarray  # [N] indices
+    boxes: np.ndarray  # [N, 4] float32, xyxy in original pixels
+    labels: np.ndarray  # [N]
+    difficult: np.ndarray  # [N] booleans
+
+    def take(self, rows: np.ndarray | slice) -> "TrueBoxes":
+        return TrueBoxes(*(column[rows] for column in self))
+
+
+class FoundBoxes(NamedTuple):
+    """The detections in a whole data set, a row each, in order of image."""
+
+    images: np.ndarray  # [N] indices
+    boxes: np.ndarray  # [N, 4] float32, xyxy in original pixels
+    labels: np.ndarray  # [N]
+    scores: np.ndarray  # [N] float32
+
+    def take(self, rows: np.ndarray | slice) -> "FoundBoxes":
+        return FoundBoxes(*(column[rows] for column in self))

@@ -1,9 +1,9 @@
 """Cauvis, the one adapter that all blocks of the ViT share, as its authors' code computes it.
 
-    R  = Linear(softmax(X Pᵀ / √C) · Linear(P))
-    m  = SiLU(Linear(R))
-    u  = SiLU(Linear(Linear(R)))
-    X' = δ·X + α·m + β·(high_pass(u) + u)
+R  = Linear(softmax(X Pᵀ / √C) · Linear(P))
+m  = SiLU(Linear(R))
+u  = SiLU(Linear(Linear(R)))
+X' = δ·X + α·m + β·(high_pass(u) + u)
 """
 
 from collections.abc import Callable
@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cauvis_lit.backbone.interfaces import Adapter
+from cauvis_lit.errors import require_not_negative, require_positive
 from cauvis_lit.layers.linear import Linear, linear
 
 
@@ -27,6 +28,8 @@ class Cauvis(Adapter):
 
     def __init__(self, dim: int, prompts: int = 1600, prompt_std: float = 0.0) -> None:
         super().__init__()
+        require_positive("model.backbone.adapter", prompts=prompts)
+        require_not_negative("model.backbone.adapter", prompt_std=prompt_std)
         self.prompts = nn.Parameter(torch.zeros(prompts, dim).normal_(std=prompt_std))
         self.alpha = nn.Parameter(torch.tensor(1e-3))
         self.beta = nn.Parameter(torch.tensor(1e-3))

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cauvis_lit.backbone.interfaces import Neck
-from cauvis_lit.errors import UserError
+from cauvis_lit.errors import UserError, require_positive
 from cauvis_lit.layers.linear import Linear
 
 
@@ -25,6 +25,7 @@ class Pyramid(Neck):
         super().__init__()
         if len(scales) != len(channels):
             raise UserError(f"model.neck.scales: {len(scales)} scales for {len(channels)} taps")
+        require_positive("model.neck", dim=dim, scales=min(scales))
         if dim % 32:
             raise UserError(f"model.neck.dim: {dim} is not a multiple of 32")
         self.scales = tuple(scales)

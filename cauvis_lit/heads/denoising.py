@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torchvision.ops import box_convert
 
+from cauvis_lit.errors import require_positive
 from cauvis_lit.layers.boxes import inverse_sigmoid
 from cauvis_lit.structures import BACKGROUND, PADDING, Targets
 
@@ -47,6 +48,7 @@ class Denoiser(nn.Module):
         box_noise: float = 1.0,
     ) -> None:
         super().__init__()
+        require_positive("model.head.denoiser", pairs=pairs)
         self.pairs, self.label_noise, self.box_noise = pairs, label_noise, box_noise
         self.embedding = nn.Embedding(classes, dim)
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from cauvis_lit.errors import UserError
+from cauvis_lit.errors import UserError, require_positive
 from cauvis_lit.heads.denoising import Denoiser
 from cauvis_lit.heads.interface import Head
 from cauvis_lit.heads.refinement import Predictor
@@ -75,6 +75,8 @@ class DINO(Head):
     ) -> None:
         super().__init__()
         dim = channels[0]
+        require_positive("model.head", queries=queries, hidden=hidden, heads=heads, points=points)
+        require_positive("model.head", encoder_layers=encoder_layers, decoder_layers=decoder_layers)
         if dim % heads:
             raise UserError(f"model.head.heads: {heads} does not divide the width, {dim}")
         self.dim, self.heads, self.points = dim, heads, points

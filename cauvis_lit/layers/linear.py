@@ -54,7 +54,13 @@ class MLP(nn.ModuleList):
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None, relu: bool = False) -> Tensor:
+    if torch.compiler.is_compiling():  # The compiler takes oneDNN's operator for constants only.
+        return _opaque_product(x, weight, bias, relu)
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "relu" if relu else "none", [], "")
+
+
+_opaque_product = torch.library.custom_op("cauvis_lit::product", _product, mutates_args=())
+_opaque_product.register_fake(lambda x, weight, *_: x.new_empty(*x.shape[:-1], len(weight)))
 
 
 class _OneDNNLinear(torch.autograd.Function):

@@ -1,0 +1,134 @@
+"""The command line. Nothing heavy is imported before a command runs, so help comes at once."""
+
+import argparse
+import importlib
+import logging
+import os
+import re
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+
+from cauvis_lit.errors import UserError
+
+_SETTING = re.compile(
+    r"--(seed_everything|(model|data|speed|trainer)(\.[^=]+)?)(?P<value>=.*)?", re.S
+)
+_SETTINGS_HELP = """\
+Any key of a config can follow, and wins over the config. For example:
+  --data.root DIR                   the data's folder
+  --data.batch_size N               images in one optimiser step, over all devices
+  --data.device_batch_size N        the most images in one forward pass
+  --model.backbone.weights FILE     the ViT's weights, on a machine without the internet
+  --trainer.devices N               how many GPUs, or processes on a CPU
+  --trainer.precision P             32-true (default on a CPU) or bf16-mixed (on a GPU)
+  --trainer.default_root_dir RUN    the run's folder (default: checkpoints/<config's name>)
+`cauvis-lit fit --config C --print_config` lists them all."""
+
+
+def main(words: Sequence[str] | None = None) -> int:
+    own, overrides = _split(sys.argv[1:] if words is None else words)
+    arguments = _parser().parse_args(own)
+    _prepare_libraries()
+    try:
+        command = f"cauvis_lit.commands.{arguments.command.replace('-', '_')}"
+        module = importlib.import_module(command)
+        for name in ("lightning.pytorch", "lightning.fabric"):
+            logging.getLogger(name).setLevel(logging.WARNING)
+        module.run(arguments, overrides)
+    except UserError as error:
+        # A loader's worker hands its error over with a traceback in front.
+        print("error:", str(error).rpartition("errors.UserError: ")[2].strip(), file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    except SystemExit as stop:
+        return 143 if stop.code is None else int(stop.code)  # After SIGTERM, Lightning gives none.
+    return 0
+
+
+def _split(words: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The command's own words, and those that set keys of the config."""
+    own, overrides, rest = [], [], iter(words)
+    for word in rest:
+        if not (setting := _SETTING.fullmatch(word)):
+            own.append(word)
+        elif setting["value"] or (value := next(rest, None)) is None:
+            overrides.append(word)
+        else:
+            overrides.append(f"{word}={value}")
+    return own, overrides
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="cauvis-lit",
+        description="Train an object detector on one domain so that it holds up in others.",
+    )
+    parser.add_argument("--version", action="version", version=version("cauvis-lit"))
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, needs_config: bool | None) -> argparse.ArgumentParser:
+        sub = commands.add_parser(
+            name,
+            help=summary,
+            description=f"{summary[0].upper()}{summary[1:]}.",
+            epilog=_SETTINGS_HELP,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        if needs_config is not None:
+            sub.add_argument(
+                "-c",
+                "--config",
+                action="append",
+                default=[],
+                required=needs_config,
+                metavar="C",
+                help="a YAML file, or sdgod or mini; if repeated, the later one wins",
+            )
+        return sub
+
+    def path(
+        sub: argparse.ArgumentParser, name: str, metavar: str, text: str, **more: bool
+    ) -> None:
+        sub.add_argument(name, type=_path, metavar=metavar, help=text, **more)  # type: ignore[arg-type]
+
+    command("demo", "train a small detector on drawn images, in ./cauvis-demo", None)
+
+    sub = command("fit", "train, or resume, and score every domain", True)
+    sub.add_argument("--print_config", action="store_true", help="print every setting and exit")
+
+    sub = command("validate", "score a checkpoint on every domain", False)
+    path(sub, "--ckpt_path", "F", "default: best.ckpt of C's run, or of the only run")
+    path(sub, "--out", "DIR", "for metrics.json; default: validate-<F's name> beside F")
+
+    sub = command("predict", "detect objects in images, and draw them", False)
+    path(sub, "--ckpt_path", "F", "the checkpoint", required=True)
+    path(sub, "--source", "PATH", "an image, or a folder with images", required=True)
+    path(sub, "--out", "DIR", "for the pictures and detections.json", required=True)
+    sub.add_argument("--threshold", type=float, default=0.3, help="the lowest score (0.3)")
+
+    sub = command("import-mmdet", "convert the authors' MMDetection checkpoint", True)
+    path(sub, "file", "FILE", "their checkpoint")
+    path(sub, "--out", "F", "the new checkpoint", required=True)
+
+    sub = command("benchmark", "time training and inference, without data or downloads", True)
+    sub.add_argument("--batch_size", type=int, metavar="N", help="images on each device")
+    sub.add_argument("--steps", type=int, default=3, metavar="N", help="timed steps (3)")
+    sub.add_argument("--devices", type=int, metavar="N", help="how many devices (1)")
+    sub.add_argument("--json", action="store_true", help="print JSON alone")
+    return parser
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+def _prepare_libraries() -> None:
+    # Large tensors are allocated afresh each time. In huge pages, that costs far fewer faults.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    # Lightning's advice on workers, logging and `srun` does not apply to how it is used here.
+    warnings.filterwarnings("ignore", module="lightning")

@@ -1,0 +1,43 @@
+"""`demo`: make a small data set, train on its clear images, and score and draw the foggy ones."""
+
+from argparse import Namespace
+from pathlib import Path
+
+from lightning import Fabric
+
+from cauvis_lit.commands.fit import fit
+from cauvis_lit.commands.predict import predict
+from cauvis_lit.console import err
+from cauvis_lit.data.shapes import write_shapes
+from cauvis_lit.files import make_writable_folder
+from cauvis_lit.training.checkpoint import Checkpoint
+from cauvis_lit.training.config_files import PACKAGED
+from cauvis_lit.training.run import Run
+from cauvis_lit.training.settings import Settings
+
+_FOLDER = Path("cauvis-demo")
+_PICTURES = 4  # Of each domain.
+
+
+def run(arguments: Namespace, overrides: list[str]) -> None:
+    settings = Settings([str(PACKAGED / "demo.yaml")], overrides)
+    if not (_FOLDER / "data").exists():
+        err.print(f"Drawing the data into {_FOLDER / 'data'}")
+        make_writable_folder(_FOLDER)
+        write_shapes(_FOLDER / ".data.partial")
+        (_FOLDER / ".data.partial").rename(_FOLDER / "data")
+    if fit(settings):
+        images = {
+            path.name: path
+            for split in settings.data().domains.values()
+            for path in map(split.path, range(min(_PICTURES, len(split))))
+        }
+        best = Checkpoint.read(Run.of(settings).best)
+        predict(
+            Fabric(accelerator="cpu", devices=1),
+            best,
+            settings,
+            images,
+            _FOLDER / "detections",
+            0.3,
+        )

@@ -1,0 +1,41 @@
+"""`import-mmdet`: the authors' checkpoint as one of ours."""
+
+from argparse import Namespace
+
+import torch
+
+from cauvis_lit.backbone.weights import cached_weights
+from cauvis_lit.console import out
+from cauvis_lit.errors import UserError
+from cauvis_lit.files import make_writable_folder
+from cauvis_lit.training.checkpoint import Checkpoint
+from cauvis_lit.training.mmdet import convert, read_mmdet
+from cauvis_lit.training.settings import Settings, flatten
+
+
+def run(arguments: Namespace, overrides: list[str]) -> None:
+    settings = Settings(arguments.config, overrides)
+    settings.data()  # Checks the settings that the checkpoint will hold.
+    theirs = read_mmdet(arguments.file)
+    if arguments.out.exists() and arguments.out.samefile(arguments.file):
+        raise UserError(f"{arguments.out}: --out would replace the file that is imported")
+    make_writable_folder(arguments.out.parent)
+
+    # Their file holds the whole ViT, so nothing is downloaded. If the pretrained weights are at
+    # hand, those that are the same are left out.
+    values = settings.as_dict()
+    vit = flatten(values["model"]["backbone"])
+    at_hand = vit.get("pretrained") and (vit.get("weights") or cached_weights(vit["name"]))
+    detector = settings.module(pretrained=bool(at_hand)).detector
+    state, backbone = convert(theirs, detector, arguments.file), detector.backbone
+    backbone.borrowed = frozenset(
+        name
+        for name, tensor in backbone.state_dict().items()
+        if name in backbone.borrowed and torch.equal(tensor, state[f"backbone.{name}"])
+    )
+    if not backbone.borrowed:
+        backbone.pretrained_hash = None
+    detector.load_state_dict(state)
+    Checkpoint.of(detector, values, arguments.out).write()
+    kept = "names its pretrained ViT" if backbone.borrowed else "holds the whole ViT"
+    out.print(f"Wrote {arguments.out}, which {kept}.")

@@ -1,0 +1,162 @@
+"""`predict`: detect objects in images, draw them, and list them in `detections.json`."""
+
+import io
+import os
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from lightning import Fabric
+from torch.utils.data import Dataset
+
+from cauvis_lit.console import err, out, progress_bar
+from cauvis_lit.data.images import IMAGE_SUFFIXES, read_image
+from cauvis_lit.data.loaders import default_workers, make_loader
+from cauvis_lit.data.sampler import cut
+from cauvis_lit.data.transforms import Pipeline
+from cauvis_lit.errors import UserError
+from cauvis_lit.evaluation.drawing import draw_detections
+from cauvis_lit.files import make_writable_folder, replacing, write_json
+from cauvis_lit.training.checkpoint import Checkpoint
+from cauvis_lit.training.hardware import build_fabric, hardware
+from cauvis_lit.training.loading import restore_module, settings_of
+from cauvis_lit.training.ranks import gather
+from cauvis_lit.training.settings import Settings
+
+
+def run(arguments: Namespace, overrides: list[str]) -> None:
+    if not 0 <= arguments.threshold <= 1:
+        raise UserError(f"--threshold: {arguments.threshold} is not from 0 to 1")
+    images = find_images(arguments.source, arguments.out)
+    checkpoint = Checkpoint.read(arguments.ckpt_path)
+    settings = settings_of(checkpoint, arguments.config, overrides)
+    fabric = build_fabric(settings.trainer_arguments())
+    predict(fabric, checkpoint, settings, images, arguments.out, arguments.threshold)
+
+
+def find_images(source: Path, folder: Path) -> dict[str, Path]:
+    """Each image's path by its name: the file's, after any folders between it and `source`."""
+    if not source.exists():
+        raise UserError(f"{source}: no such file or folder")
+    if source.is_dir():
+        paths = _walk(source, seen={folder.resolve()} - {source.resolve()})
+        images = {path.relative_to(source).as_posix(): path for path in paths}
+    else:
+        images = {source.name: source}
+    if not images:
+        raise UserError(f"{source}: holds no images ({', '.join(sorted(IMAGE_SUFFIXES))})")
+    originals = {path.resolve() for path in images.values()}
+    for name in images:
+        if (folder / name).resolve() in originals:
+            raise UserError(f"{folder / name}: --out would replace this image with its picture")
+    return images
+
+
+def predict(
+    fabric: Fabric,
+    checkpoint: Checkpoint,
+    settings: Settings,
+    images: dict[str, Path],
+    folder: Path,
+    threshold: float,
+) -> None:
+    data, detector = settings.data(), restore_module(checkpoint, settings).detector.eval()
+    settings.speed().apply(detector, hardware(settings.trainer_arguments())["precision"])
+    make_writable_folder(folder)
+    fabric.launch()
+    detector.to(fabric.device)
+    names, device = list(images), fabric.device
+    plan = cut(list(range(len(names))), data.device_batch_size)
+    plan = plan[fabric.global_rank :: fabric.world_size]
+    workers = data.num_workers
+    if workers is None:
+        workers = default_workers(device, fabric.world_size) if len(plan) > 1 else 0
+    loader = make_loader(_Readable(list(images.values()), data.pipeline), plan, workers, device)
+
+    results: dict[int, list[dict[str, Any]] | str] = {}
+    with progress_bar(fabric.is_global_zero) as bar, torch.inference_mode(), fabric.autocast():
+        for originals, resized, problems in bar.track(loader, description="detecting"):
+            results |= problems
+            if not originals:
+                continue
+            sizes = torch.tensor([image.shape[1::-1] for image in originals.values()])
+            found = detector.detect(resized.to(device, non_blocking=True), sizes.to(device))
+            for (index, image), *row in zip(
+                originals.items(), *(part.tolist() for part in found), strict=True
+            ):
+                results[index] = kept = [
+                    {
+                        "image": names[index],
+                        "label": data.classes[label],
+                        "score": score,
+                        "box": box,
+                    }
+                    for box, score, label in zip(*row, strict=True)
+                    if score >= threshold
+                ]
+                _save_picture(image, kept, data.classes, folder / names[index])
+    results = gather(results)
+    if fabric.is_global_zero:
+        _finish([results[index] for index in sorted(results)], folder)
+
+
+class _Readable(Dataset[Any]):
+    """By index, the images and the problems: one bad file must not cost all the others' results."""
+
+    def __init__(self, paths: Sequence[Path], pipeline: Pipeline) -> None:
+        self.paths, self.pipeline = paths, pipeline
+
+    def __getitem__(self, indices: list[int]) -> tuple[Any, ...]:
+        originals, problems = {}, {}
+        for index in indices:
+            try:
+                originals[index] = read_image(self.paths[index])
+            except UserError as error:
+                problems[index] = str(error)
+        resized = [self.pipeline.resize(image) for image in originals.values()]
+        return originals, torch.stack(resized) if resized else None, problems
+
+
+def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    """Follows links, but enters no folder twice, and passes over hidden files."""
+
+    def fail(error: OSError) -> None:
+        raise UserError(f"{error.filename}: {error.strerror}")
+
+    for parent, folders, files in os.walk(folder, onerror=fail, followlinks=True):
+        if (real := Path(parent).resolve()) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        paths = (Path(parent, name) for name in sorted(files) if not name.startswith("."))
+        yield from (path for path in paths if path.suffix.lower() in IMAGE_SUFFIXES)
+
+
+def _save_picture(
+    image: np.ndarray, detections: list[dict[str, Any]], classes: list[str], path: Path
+) -> None:
+    if path.suffix.lower() not in IMAGE_SUFFIXES:
+        path = path.with_name(f"{path.name}.jpg")
+    encoded = io.BytesIO()
+    encoded.name = path.name  # From which Pillow takes the format.
+    draw_detections(image, detections, classes).save(encoded, quality=90, compress_level=1)
+    make_writable_folder(path.parent)
+    with replacing(path) as file:
+        file.write(encoded.getbuffer())
+
+
+def _finish(results: list[list[dict[str, Any]] | str], folder: Path) -> None:
+    problems = [result for result in results if isinstance(result, str)]
+    detections = [item for result in results if isinstance(result, list) for item in result]
+    if len(problems) < len(results):
+        write_json(folder / "detections.json", detections)
+        count = len(results) - len(problems)
+        out.print(f"{len(detections):,} detections in {count:,} image(s) are in {folder}.")
+    for problem in problems[:-1]:
+        err.print(f"error: {problem}")
+    if problems:
+        raise UserError(problems[-1])

@@ -1,0 +1,82 @@
+"""`validate`: score a checkpoint on every domain."""
+
+from argparse import Namespace
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+from lightning import Trainer
+
+from cauvis_lit.console import err, out
+from cauvis_lit.data import Split
+from cauvis_lit.errors import UserError
+from cauvis_lit.evaluation.table import metrics_table
+from cauvis_lit.files import make_writable_folder, write_json
+from cauvis_lit.training.checkpoint import Checkpoint
+from cauvis_lit.training.hardware import build_trainer
+from cauvis_lit.training.loading import restore_module, settings_of
+from cauvis_lit.training.module import DetectionModule
+from cauvis_lit.training.progress import ProgressBar
+from cauvis_lit.training.run import RUNS, Run
+from cauvis_lit.training.scoring import Scorer
+from cauvis_lit.training.settings import Settings
+
+
+def run(arguments: Namespace, overrides: list[str]) -> None:
+    checkpoint = Checkpoint.read(arguments.ckpt_path or _default(arguments.config, overrides))
+    settings = settings_of(checkpoint, arguments.config, overrides)
+    data, options = settings.data(), settings.trainer_arguments()
+    if options["limit_val_batches"] == 0:
+        raise UserError("trainer.limit_val_batches: 0 leaves nothing to score")
+    scorer = Scorer(data)
+    callbacks = [ProgressBar(options["enable_progress_bar"]), scorer]
+    trainer = build_trainer(options | {"logger": False}, callbacks)
+    domains = data.domains
+    module = restore_module(checkpoint, settings)
+    settings.speed().apply(module.detector, trainer.precision)
+    # Not the run's own metrics.json, which these figures, perhaps of other data, would replace.
+    folder = arguments.out or checkpoint.path.with_name(f"validate-{checkpoint.path.stem}")
+    if trainer.is_global_zero:
+        make_writable_folder(folder)
+        report_left_out(domains)
+    score_all(trainer, module, scorer, checkpoint, folder / "metrics.json")
+
+
+def score_all(
+    trainer: Trainer,
+    module: DetectionModule,
+    scorer: Scorer,
+    checkpoint: Checkpoint,
+    path: Path,
+    **more: int,
+) -> None:
+    """Score the module, which holds the checkpoint's weights; print and write the figures."""
+    if trainer.limit_val_batches == 0:
+        return
+    trainer.validate(module, scorer.data, verbose=False)
+    if trainer.is_global_zero:
+        scored = {"checkpoint": checkpoint.path.name, "checkpoint_step": checkpoint.global_step}
+        out.print(metrics_table(scorer.metrics))
+        write_json(path, scorer.metrics | scored | more)
+        out.print(f"The figures of {checkpoint.path} are in {path}.")
+
+
+def report_left_out(splits: Mapping[str, Split]) -> None:
+    for name, split in splits.items():
+        if others := split.other_classes:
+            kinds = ", ".join(f"{kind} ({count:,})" for kind, count in others.most_common(10))
+            err.print(f"{name}: {others.total():,} boxes of other classes are left out: {kinds}")
+        boxes = split.truth.boxes.clip(min=0)
+        if empty := np.count_nonzero((boxes[:, 2:] <= boxes[:, :2]).any(1)):
+            err.print(f"{name}: {empty:,} boxes have no area; training leaves such boxes out")
+
+
+def _default(configs: list[str], overrides: list[str]) -> Path:
+    """`best.ckpt` of the config's run, or of the only run."""
+    if configs:
+        return Run.of(Settings(configs, overrides)).best
+    found = sorted(RUNS.glob("*/best.ckpt"))
+    if len(found) == 1:
+        return found[0]
+    listing = "".join(f"\n  {path}" for path in found)
+    raise UserError(f"{RUNS} holds {len(found) or 'no'} runs; name one with --ckpt_path{listing}")

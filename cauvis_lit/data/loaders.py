@@ -1,0 +1,78 @@
+"""Loading planned images as batches."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import cv2
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from cauvis_lit.data.images import read_image
+from cauvis_lit.data.sampler import Share, derive_seed
+from cauvis_lit.data.split import Split
+from cauvis_lit.data.transforms import Pipeline
+from cauvis_lit.structures import ImageBatch, Step, Targets, TrainingBatch
+
+
+class TrainingSteps(Dataset[Step]):
+    """Each sample's randomness comes from the run's seed, the epoch and the image's index."""
+
+    def __init__(self, split: Split, pipeline: Pipeline, seed: int) -> None:
+        self.split, self.pipeline, self.seed = split, pipeline, seed
+
+    def __getitem__(self, share: Share) -> Step:
+        batches = [self._batch(indices, share.epoch) for indices in share.batches]
+        return Step(batches, share.epoch, share.idle)
+
+    def _batch(self, indices: list[int], epoch: int) -> TrainingBatch:
+        samples = []
+        for index in indices:
+            truth = self.split.boxes_of(index)
+            truth = truth.take(~truth.difficult)
+            image, seed = read_image(self.split.path(index)), derive_seed(self.seed, epoch, index)
+            samples.append(self.pipeline.augment(image, truth.boxes, truth.labels, seed))
+        images, boxes, labels = zip(*samples, strict=True)
+        seed = derive_seed(self.seed, epoch, indices[0], 1)
+        return TrainingBatch(torch.stack(images), Targets.pad(labels, boxes), seed)
+
+
+class ImageBatches(Dataset[ImageBatch]):
+    def __init__(self, path_of: Callable[[int], Path], pipeline: Pipeline) -> None:
+        self.path_of, self.pipeline = path_of, pipeline
+
+    def __getitem__(self, indices: list[int]) -> ImageBatch:
+        images = [read_image(self.path_of(index)) for index in indices]
+        resized = torch.stack([self.pipeline.resize(image) for image in images])
+        return ImageBatch(resized, torch.tensor([image.shape[1::-1] for image in images]), indices)
+
+
+def make_loader(
+    dataset: Dataset[Any], plan: Sequence[Any], workers: int, device: torch.device
+) -> DataLoader[Any]:
+    """Loads `dataset[item]` for each item of the plan."""
+    return DataLoader(
+        dataset,
+        batch_size=None,
+        sampler=plan,
+        num_workers=workers,
+        collate_fn=_unchanged,
+        pin_memory=device.type == "cuda",
+        worker_init_fn=_start_worker,
+    )
+
+
+def default_workers(device: torch.device, ranks_on_node: int) -> int:
+    """Enough to feed a GPU. A model on the CPU is slow enough to need few, and wants the cores."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    share = (cores or 1) // ranks_on_node
+    return min(2, share // 8) if device.type == "cpu" else max(1, min(8, share - 1))
+
+
+def _start_worker(_: int) -> None:
+    cv2.setNumThreads(0)
+
+
+def _unchanged(item: Any) -> Any:
+    return item

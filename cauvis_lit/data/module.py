@@ -1,0 +1,130 @@
+"""The LightningDataModule."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import lightning
+from lightning.pytorch.trainer.states import TrainerFn
+from torch.utils.data import DataLoader, Dataset
+
+from cauvis_lit.data.loaders import ImageBatches, TrainingSteps, default_workers, make_loader
+from cauvis_lit.data.sampler import EpochPlan, deal_batches
+from cauvis_lit.data.split import Reader, Split
+from cauvis_lit.data.transforms import Pipeline
+from cauvis_lit.errors import UserError, require_not_negative, require_positive
+
+
+class DetectionData(lightning.LightningDataModule):
+    """One training split, and a validation split for each domain.
+
+    A training batch, as Lightning counts them, is one optimiser step. The Trainer must leave the
+    samplers alone and ask for a new training loader each epoch; see `build_trainer`.
+
+    Args:
+        root: The data's folder.
+        reader: The data's format.
+        classes: The class names, in the order of the model's outputs.
+        image_size: Images are stretched to a square of this side.
+        batch_size: The images of one optimiser step, over all devices.
+        device_batch_size: The most images in one forward pass.
+        flip_probability: How often a training image is mirrored.
+        published_min_size: `ap50_published` ignores boxes with a side under this many pixels.
+        num_workers: Loader processes for each device. By default, what suits the machine.
+        seed: Fixes the order of the images and their augmentation.
+    """
+
+    trainer: lightning.Trainer
+
+    def __init__(
+        self,
+        root: str,
+        reader: Reader,
+        classes: list[str],
+        image_size: int = 640,
+        batch_size: int = 8,
+        device_batch_size: int = 1,
+        flip_probability: float = 0.5,
+        published_min_size: float = 32.0,
+        num_workers: int | None = None,
+        seed: int = 0,
+    ) -> None:
+        super().__init__()
+        require_positive("data", image_size=image_size, batch_size=batch_size)
+        require_positive("data", device_batch_size=device_batch_size)
+        require_not_negative("data", published_min_size=published_min_size)
+        require_not_negative("data", num_workers=num_workers or 0)
+        if not 0 <= flip_probability <= 1:
+            raise UserError(f"data.flip_probability: {flip_probability} is not from 0 to 1")
+        if not classes or len({name.casefold() for name in classes}) < len(classes):
+            raise UserError(f"data.classes: {classes} must name each class once")
+        self.root, self.reader, self.classes = Path(root).expanduser(), reader, classes
+        self.image_size, self.pipeline = image_size, Pipeline(image_size, flip_probability)
+        self.batch_size, self.device_batch_size = batch_size, device_batch_size
+        self.published_min_size, self.num_workers, self.seed = published_min_size, num_workers, seed
+
+    @cached_property
+    def training_split(self) -> Split:
+        return self.reader.read_training(self._existing_root(), self.classes)
+
+    @cached_property
+    def domains(self) -> dict[str, Split]:
+        """The source domain first."""
+        root, names = self._existing_root(), self.reader.domain_names()
+        return {name: self.reader.read_domain(root, self.classes, name) for name in names}
+
+    def steps_per_epoch(self, trainer: lightning.Trainer) -> int:
+        steps = math.ceil(len(self.training_split) / self.batch_size)
+        limit = trainer.limit_train_batches
+        return min(steps, limit) if isinstance(limit, int) else steps
+
+    def check_devices(self, count: int) -> None:
+        if self.batch_size % count:
+            raise UserError(
+                f"trainer.devices: {count} devices do not divide data.batch_size {self.batch_size}"
+            )
+
+    def train_dataloader(self) -> DataLoader[Any]:
+        """The steps that remain of the epoch, so that a resumed run goes on where it stopped."""
+        trainer = self.trainer
+        self.check_devices(trainer.world_size)
+        steps = self.steps_per_epoch(trainer)
+        epoch, done = divmod(trainer.global_step, steps)
+        plan = EpochPlan(
+            len(self.training_split),
+            self.seed,
+            epoch,
+            range(done, steps),
+            self.batch_size,
+            self.device_batch_size,
+            trainer.global_rank,
+            trainer.world_size,
+        )
+        return self._loader(TrainingSteps(self.training_split, self.pipeline, self.seed), plan)
+
+    def val_dataloader(self) -> list[DataLoader[Any]]:
+        """A loader for each domain; during training, for the source domain alone."""
+        splits, trainer = list(self.domains.values()), self.trainer
+        return [
+            self._loader(
+                ImageBatches(split.path, self.pipeline),
+                deal_batches(
+                    len(split), self.device_batch_size, trainer.global_rank, trainer.world_size
+                ),
+            )
+            for split in (splits[:1] if trainer.state.fn == TrainerFn.FITTING else splits)
+        ]
+
+    def _loader(self, dataset: Dataset[Any], plan: Sequence[Any]) -> DataLoader[Any]:
+        device, workers = self.trainer.strategy.root_device, self.num_workers
+        if workers is None:
+            workers = default_workers(device, self.trainer.num_devices)
+        return make_loader(dataset, plan, workers, device)
+
+    def _existing_root(self) -> Path:
+        if not self.root.is_dir():
+            message = f"{self.root}: no such folder (data.root)\n{self.reader.advice}"
+            raise UserError(message.strip())
+        return self.root

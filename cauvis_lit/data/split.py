@@ -1,0 +1,55 @@
+"""A split's images and boxes, and what a reader of a data format has to provide."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from cauvis_lit.structures import TrueBoxes
+
+
+@dataclass(frozen=True)
+class Split:
+    """Held in a few arrays: loader workers would slowly copy a list of Python objects."""
+
+    folder: Path
+    files: np.ndarray  # The images' names in that folder.
+    truth: TrueBoxes
+    other_classes: Counter[str]  # The boxes that were left out, by the name of their class.
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def path(self, index: int) -> Path:
+        return self.folder / str(self.files[index])
+
+    def boxes_of(self, index: int) -> TrueBoxes:
+        return self.truth.take(slice(*np.searchsorted(self.truth.images, [index, index + 1])))
+
+    def fingerprint(self) -> str:
+        """Changes with the boxes, or an image's name, place in the list or size in bytes."""
+        sizes = np.array([self.path(index).stat().st_size for index in range(len(self))])
+        digest = hashlib.sha256()
+        for array in (self.files, sizes, *self.truth):
+            digest.update(array.tobytes())
+        return digest.hexdigest()
+
+
+class Reader:
+    """Finds and reads the splits of a data format."""
+
+    advice = ""
+    """What to tell a user who lacks the data's folder."""
+
+    def domain_names(self) -> list[str]:
+        """The domains to score. The first is the source: the one that is trained on."""
+        raise NotImplementedError
+
+    def read_training(self, root: Path, classes: Sequence[str]) -> Split:
+        raise NotImplementedError
+
+    def read_domain(self, root: Path, classes: Sequence[str], name: str) -> Split:
+        raise NotImplementedError

@@ -1,0 +1,1 @@
+"""From detections to figures, tables and pictures."""

@@ -1,0 +1,53 @@
+"""The figures of `metrics.json`: both protocols for each class and domain, and both means."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from cauvis_lit.evaluation.coco import coco_precision
+from cauvis_lit.evaluation.voc import average_precision
+from cauvis_lit.structures import FoundBoxes, TrueBoxes
+
+METRICS = ("ap50_published", "ap50", "map_50", "map")
+
+
+def score_domain(
+    found: FoundBoxes, truth: TrueBoxes, images: int, classes: Sequence[str], min_size: float
+) -> dict[str, Any]:
+    """A domain's figures: the means over those classes that have a box that counts."""
+    has_objects = np.isin(found.images, truth.images)
+    by_class = {}
+    for label, name in enumerate(classes):
+        chosen = found.labels == label
+        mine, true = found.take(chosen), truth.take(truth.labels == label)
+        # The published protocol ignores small boxes, and never sees an image without objects.
+        small = (true.boxes[:, 2:] - true.boxes[:, :2]).min(1) < min_size
+        published = mine.take(has_objects[chosen]), true._replace(difficult=true.difficult | small)
+        coco, coco_50 = coco_precision(mine, true)
+        by_class[name] = {
+            "ap50_published": average_precision(*published),
+            "ap50": average_precision(mine, true),
+            "map_50": coco_50,
+            "map": coco,
+            "boxes": len(true.labels),
+        }
+    counts = {"images": images, "boxes": len(truth.labels)}
+    return _means(by_class.values()) | counts | {"classes": by_class}
+
+
+def summarise(domains: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+    """Add the means to the domains' figures. The first domain is the source."""
+    unseen = list(domains.values())[1:]
+    return {
+        "domains": dict(domains),
+        "mean_all": _means(domains.values()),
+        "mean_unseen": _means(unseen) if unseen else dict.fromkeys(METRICS),
+    }
+
+
+def _means(rows: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    """With nothing to score the mean is 0, as in the published protocol."""
+    rows = list(rows)
+    return {key: fmean([r[key] for r in rows if r[key] is not None] or [0.0]) for key in METRICS}

@@ -1,0 +1,26 @@
+"""The figures as a table for the terminal."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from rich import box
+from rich.table import Column, Table
+from rich.text import Text
+
+from cauvis_lit.evaluation.scores import METRICS
+
+
+def metrics_table(metrics: Mapping[str, Any]) -> Table:
+    """Domains and means, in per cent."""
+    columns = (Column(name, justify="right") for name in ("images", "boxes", *METRICS))
+    table = Table(Column("domain", overflow="fold"), *columns, box=box.SIMPLE_HEAD)
+    for name, row in metrics["domains"].items():
+        table.add_row(Text(name), f"{row['images']:,}", f"{row['boxes']:,}", *_per_cent(row))
+    table.add_section()
+    for name in ("mean_all", "mean_unseen"):
+        table.add_row(name, "", "", *_per_cent(metrics[name]), style="bold")
+    return table
+
+
+def _per_cent(row: Mapping[str, Any]) -> list[str]:
+    return ["-" if row[key] is None else f"{100 * row[key]:.1f}" for key in METRICS]

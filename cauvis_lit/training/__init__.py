@@ -1,0 +1,1 @@
+"""Lightning, and the files of a run."""

@@ -1,0 +1,94 @@
+"""The devices, precision and cluster that a command runs on, as a Trainer or a Fabric."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import lightning
+import torch
+from lightning.fabric.plugins.environments import (
+    ClusterEnvironment,
+    LightningEnvironment,
+    SLURMEnvironment,
+    TorchElasticEnvironment,
+)
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.callbacks import Callback
+
+from cauvis_lit.errors import UserError, first_line
+
+_PRECISIONS = {
+    "32": "32-true",
+    "32-true": "32-true",
+    "bf16": "bf16-mixed",
+    "bf16-mixed": "bf16-mixed",
+}
+
+
+def hardware(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of the `trainer` settings that Fabric shares, with their defaults filled in."""
+    chosen = {key: arguments[key] for key in ("accelerator", "devices", "num_nodes", "strategy")}
+    if chosen["accelerator"] == "auto":
+        chosen["accelerator"] = "cuda" if torch.cuda.device_count() else "cpu"
+    precision = arguments["precision"] or ("32" if chosen["accelerator"] == "cpu" else "bf16")
+    if str(precision) not in _PRECISIONS:
+        raise UserError(f"trainer.precision: {precision} is not offered; use 32-true or bf16-mixed")
+    return chosen | {"precision": _PRECISIONS[str(precision)], "plugins": [_environment()]}
+
+
+def build_trainer(arguments: Mapping[str, Any], callbacks: Sequence[Callback]) -> lightning.Trainer:
+    """A Trainer as `DetectionData` needs it, with these callbacks before the user's own."""
+    theirs = arguments["callbacks"] or []
+    ours = {
+        "callbacks": [*callbacks, *(theirs if isinstance(theirs, list) else [theirs])],
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": bool(arguments["enable_model_summary"]),
+        "num_sanity_val_steps": arguments["num_sanity_val_steps"] or 0,
+        "reload_dataloaders_every_n_epochs": 1,
+        "use_distributed_sampler": False,
+    }
+    with _explained():
+        trainer = lightning.Trainer(**{**arguments, **hardware(arguments), **ours})
+    _check_tasks(trainer.num_devices * trainer.num_nodes)
+    return trainer
+
+
+def build_fabric(arguments: Mapping[str, Any]) -> lightning.Fabric:
+    with _explained():
+        fabric = lightning.Fabric(**hardware(arguments))
+    _check_tasks(len(getattr(fabric.strategy, "parallel_devices", [0])) * arguments["num_nodes"])
+    return fabric
+
+
+def _slurm_tasks() -> int:
+    """How many copies of this command `srun` started. A batch script itself runs once."""
+    return int(os.environ.get("SLURM_STEP_NUM_TASKS", "1"))
+
+
+def _environment() -> ClusterEnvironment:
+    if TorchElasticEnvironment.detect():
+        return TorchElasticEnvironment()
+    # Left to itself, Lightning takes a lone task for one of several, and it trains on a part of
+    # the data. Its requeueing saves in the middle of a step.
+    with _explained():
+        return (
+            SLURMEnvironment(auto_requeue=False) if _slurm_tasks() > 1 else LightningEnvironment()
+        )
+
+
+def _check_tasks(devices: int) -> None:
+    if _slurm_tasks() not in (1, devices) and not TorchElasticEnvironment.detect():
+        raise UserError(
+            f"trainer.devices: srun started {_slurm_tasks()} tasks for {devices} device(s); "
+            "make --ntasks-per-node equal trainer.devices, and --nodes equal trainer.num_nodes"
+        )
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except (MisconfigurationException, ImportError, RuntimeError, TypeError, ValueError) as error:
+        raise UserError(f"trainer: {first_line(error)}") from error

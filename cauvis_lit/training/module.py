@@ -1,0 +1,155 @@
+"""The LightningModule."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import lightning
+import torch
+from lightning.pytorch.strategies import ParallelStrategy
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from cauvis_lit.backbone import Adapter, Backbone, Neck
+from cauvis_lit.detector import Detector
+from cauvis_lit.errors import require_not_negative, require_positive
+from cauvis_lit.heads import Head
+from cauvis_lit.loss import SetLoss
+from cauvis_lit.loss.criterion import TERMS
+from cauvis_lit.structures import Detections, ImageBatch, Step, Targets
+from cauvis_lit.training.ranks import count_ranks, sum_over_ranks
+
+
+class DetectionModule(lightning.LightningModule):
+    """The detector with its loss and its recipe.
+
+    It accumulates gradients itself, since the loss is divided by the boxes of a whole step.
+
+    Args:
+        classes: The number of classes.
+        image_size: The side of the input.
+        backbone: From images to maps.
+        neck: From maps to levels.
+        head: From levels to predictions.
+        loss: The weights of the loss and of the matching costs.
+        lr: AdamW's learning rate.
+        backbone_lr_scale: The share of that rate for what trains in the backbone: the adapter.
+        weight_decay: AdamW's decay, for every weight.
+        clip_norm: The gradient is scaled down to this norm.
+        lr_drop_epochs: After this many epochs, the rate falls to a tenth.
+    """
+
+    def __init__(
+        self,
+        classes: int,
+        image_size: int,
+        backbone: Callable[[int], Backbone],
+        neck: Callable[[Sequence[int]], Neck],
+        head: Callable[[Sequence[int], int], Head],
+        loss: SetLoss = SetLoss(),  # noqa: B008
+        lr: float = 1e-4,
+        backbone_lr_scale: float = 0.1,
+        weight_decay: float = 1e-4,
+        clip_norm: float = 0.1,
+        lr_drop_epochs: Sequence[int] = (11,),
+    ) -> None:
+        super().__init__()
+        require_positive("model", lr=lr, clip_norm=clip_norm)
+        require_not_negative(
+            "model", backbone_lr_scale=backbone_lr_scale, weight_decay=weight_decay
+        )
+        maps = backbone(image_size)
+        levels = neck(maps.channels)
+        self.detector = Detector(maps, levels, head(levels.channels, classes))
+        self.loss, self.lr, self.backbone_lr_scale = loss, lr, backbone_lr_scale
+        self.weight_decay, self.clip_norm = weight_decay, clip_norm
+        self.lr_drop_epochs = lr_drop_epochs
+        self.automatic_optimization = False
+        # Every rank loads the frozen weights for itself; they need not cross the network.
+        constant = [name for name, p in self.named_parameters() if not p.requires_grad]
+        constant += [name for name, _ in self.named_buffers()]
+        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(self, constant)
+
+    def forward(
+        self, images: Tensor, targets: Targets, positives: dict[str, Tensor]
+    ) -> dict[str, Tensor]:
+        """The loss terms of one forward pass; see `SetLoss`."""
+        predictions = self.detector(images, targets)
+        with torch.autocast(self.device.type, enabled=False):
+            return self.loss(predictions, targets, positives)
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        backbone = [p for p in self.detector.backbone.parameters() if p.requires_grad]
+        rest = [*self.detector.neck.parameters(), *self.detector.head.parameters()]
+        groups: list[dict[str, Any]] = [
+            {"params": rest, "lr_scale": 1.0},
+            {"params": backbone, "lr_scale": self.backbone_lr_scale},
+        ]
+        return torch.optim.AdamW(groups, self.lr, weight_decay=self.weight_decay, fused=True)
+
+    def training_step(self, step: Step, _: int) -> dict[str, Tensor]:
+        optimizer = self.optimizers()
+        assert isinstance(optimizer, torch.optim.Optimizer)
+        return self.take_step(step, self, optimizer)
+
+    def take_step(
+        self, step: Step, model: nn.Module, optimizer: torch.optim.Optimizer
+    ) -> dict[str, Tensor]:
+        """One optimiser step, and its figures over all devices.
+
+        `model` is this module; under Fabric, as `fabric.setup` wrapped it.
+        """
+        positives = self._count_positives(step)
+        share = 0.0 if step.idle else 1.0
+        sums = []
+        for batch in step.batches:
+            torch.manual_seed(batch.seed)
+            with nullcontext() if batch is step.batches[-1] else self._no_sync(model):
+                images = batch.images.to(self.device, non_blocking=True)
+                losses = model(images, batch.targets, positives)
+                terms = torch.stack([stages.sum(0) for stages in losses.values()]) * share
+                with torch.autocast(self.device.type, enabled=False):
+                    # DDP takes the mean of the ranks' gradients, but these are parts of one sum.
+                    self.manual_backward(terms.sum() * count_ranks())
+            sums.append(terms.detach())
+
+        rate = self.lr * 0.1 ** sum(step.epoch >= drop for drop in self.lr_drop_epochs)
+        for group in optimizer.param_groups:
+            group["lr"] = rate * group["lr_scale"]
+        trained = [p for group in optimizer.param_groups for p in group["params"]]
+        norm = nn.utils.clip_grad_norm_(trained, self.clip_norm)
+        optimizer.step()
+        optimizer.zero_grad()
+        for module in self.detector.backbone.children():
+            if isinstance(module, Adapter):
+                module.after_step()
+
+        terms = sum_over_ranks(torch.stack(sums).sum(0))
+        names = [f"{name}_{term}" for name in losses for term in TERMS]
+        figures = dict(zip(names, terms.flatten(), strict=True))
+        return {"loss": terms.sum(), **figures, "gradient_norm": norm}
+
+    def validation_step(self, batch: ImageBatch, *_: int) -> Detections:  # type: ignore[override]
+        return self.detector.detect(batch.images, batch.sizes)
+
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, loader: int) -> Any:
+        if isinstance(batch, Step):
+            return batch  # Its batches go one at a time.
+        return super().transfer_batch_to_device(batch, device, loader)
+
+    def _count_positives(self, step: Step) -> dict[str, Tensor]:
+        """What each set's loss is divided by: its matched queries in the step, on all ranks."""
+        counts = Counter[str]()
+        for batch in step.batches:
+            counts.update(self.detector.head.count_positives(batch.targets))
+        mine = torch.tensor([0 if step.idle else count for count in counts.values()])
+        totals = sum_over_ranks(mine.to(self.device, non_blocking=True))
+        return dict(zip(counts, totals.clamp(min=1), strict=True))
+
+    def _no_sync(self, model: Any) -> AbstractContextManager[Any]:
+        if self.fabric is not None:
+            return self.fabric.no_backward_sync(model)
+        strategy = self.trainer.strategy
+        parallel = isinstance(strategy, ParallelStrategy)
+        return strategy.block_backward_sync() if parallel else nullcontext()  # type: ignore[attr-defined]

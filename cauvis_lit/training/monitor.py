@@ -1,0 +1,83 @@
+"""Watching the loss: logging it, and ending the run when it is no longer finite."""
+
+import math
+import time
+from typing import Any
+
+import numpy as np
+import torch
+from lightning import LightningModule, Trainer
+from lightning.pytorch.callbacks import Callback
+
+from cauvis_lit.console import err
+from cauvis_lit.errors import UserError
+
+
+class LossMonitor(Callback):
+    """Logs the means since its last entry, every `log_every_n_steps` and at each epoch's end.
+
+    On a GPU it reads a step's figures during the next one, after the matcher has waited for the
+    device anyway. Nothing is scored or saved before the last step has been read.
+    """
+
+    def __init__(self) -> None:
+        self._names: list[str] = []
+        self._unread: tuple[int, torch.Tensor] | None = None
+        self._window: list[list[float]] = []
+        self._since = 0.0
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._since = time.perf_counter()
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        self._read(trainer)
+        self._names, values = list(outputs), torch.stack(list(outputs.values()))
+        self._unread = trainer.global_step, values.to("cpu", non_blocking=True)
+        if values.is_cpu:
+            self._read(trainer)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._flush(trainer)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._flush(trainer)
+
+    def _flush(self, trainer: Trainer) -> None:
+        if self._unread:
+            torch.accelerator.synchronize()
+            self._read(trainer)
+        if self._window:
+            self._log(trainer, trainer.global_step)
+
+    def _read(self, trainer: Trainer) -> None:
+        if not self._unread:
+            return
+        (step, values), self._unread = self._unread, None
+        self._window.append(values.tolist())
+        # The figures are those of all ranks, so all ranks stop together.
+        for name, value in zip(self._names, self._window[-1], strict=True):
+            if not math.isfinite(value):
+                raise UserError(
+                    f"step {step}: the {name.replace('_', ' ')} is {value}, not finite. The run "
+                    "has stopped, and its checkpoints are as they were. A lower model.lr may help."
+                )
+        if trainer.log_every_n_steps and step % trainer.log_every_n_steps == 0:
+            self._log(trainer, step)
+
+    def _log(self, trainer: Trainer, step: int) -> None:
+        now = time.perf_counter()
+        figures = dict(zip(self._names, np.mean(self._window, 0).tolist(), strict=True))
+        figures["seconds_per_step"] = (now - self._since) / len(self._window)
+        figures["lr"] = trainer.optimizers[0].param_groups[0]["lr"]
+        figures["epoch"] = trainer.current_epoch
+        self._window, self._since = [], now
+        for logger in trainer.loggers:
+            logger.log_metrics(figures, step)
+            logger.save()
+        if trainer.is_global_zero:
+            err.print(
+                f"epoch {trainer.current_epoch + 1}  step {step}  loss {figures['loss']:.3f}  "
+                f"{figures['seconds_per_step']:.3f} s a step"
+            )

@@ -1,0 +1,93 @@
+"""A run's folder: what is in it, who may write to it, and whether a command continues it."""
+
+import fcntl
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from cauvis_lit.errors import UserError
+from cauvis_lit.files import make_writable_folder
+from cauvis_lit.training.checkpoint import Checkpoint
+from cauvis_lit.training.settings import Settings, flatten
+
+RUNS = Path("checkpoints")
+
+_FREE = {"data.root", "data.num_workers", "model.backbone.weights"}
+_FIXED_TRAINER = ("limit_train_batches", "limit_val_batches", "max_steps")
+
+
+class Run:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.config, self.metrics = folder / "config.yaml", folder / "metrics.json"
+        self.last, self.best = folder / "last.ckpt", folder / "best.ckpt"
+
+    @classmethod
+    def of(cls, settings: Settings) -> "Run":
+        folder = settings.as_dict()["trainer"]["default_root_dir"]
+        return cls(Path(folder).expanduser() if folder else RUNS / str(settings.name))
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Keep other jobs out. The lock ends with this process, however that ends."""
+        make_writable_folder(self.folder)
+        with (self.folder / ".lock").open("w") as file:
+            try:
+                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except (BlockingIOError, PermissionError) as error:
+                raise UserError(f"{self.folder}: another job is using this run") from error
+            except OSError:
+                pass  # Some cluster filesystems have no locks.
+            yield
+
+    def checkpoint_to_resume(self) -> Checkpoint | None:
+        if not self.last.exists():
+            return None
+        checkpoint = Checkpoint.read(self.last)
+        if checkpoint.training is None:
+            raise UserError(f"{self.last}: it holds weights only, so no run can go on from it")
+        return checkpoint
+
+    def final_metrics(self, step: int) -> dict[str, Any] | None:
+        """The figures of all domains, if the run was scored when it had taken this many steps."""
+        try:
+            metrics = json.loads(self.metrics.read_bytes())
+            return metrics if metrics["run_steps"] == step else None
+        except (OSError, ValueError, KeyError, TypeError):
+            return None
+
+    def refuse_changes(self, before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+        """Compare two results of `identity`."""
+        changes = [
+            f"the images or boxes of {key.removeprefix('fingerprint.')} have changed"
+            if key.startswith("fingerprint.")
+            else f"{key} was {before[key]}, and is now {now[key]}"
+            for key in before
+            if key in now
+            and before[key] != now[key]
+            and not (key == "trainer.max_epochs" and now[key] > before[key])
+        ]
+        if changes:
+            raise UserError(
+                f"{self.folder} holds another run: {'; '.join(changes)}.\n"
+                "Undo that to go on with it, or start anew with --trainer.default_root_dir DIR."
+            )
+
+
+def identity(
+    settings: Mapping[str, Any], precision: str, fingerprints: Mapping[str, str]
+) -> dict[str, Any]:
+    """All that makes a run this run, by key."""
+    trainer = {key: settings["trainer"][key] for key in ("max_epochs", *_FIXED_TRAINER)}
+    kept = {key: settings[key] for key in ("seed_everything", "model", "data")}
+    flat = flatten(
+        kept
+        | {
+            "speed": {"compile": settings["speed"]["compile"]},
+            "trainer": trainer | {"precision": precision},
+            "fingerprint": fingerprints,
+        }
+    )
+    return {key: value for key, value in flat.items() if key not in _FREE}

@@ -1,0 +1,71 @@
+"""Collecting every rank's detections, and scoring them on the first."""
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+from lightning import LightningModule, Trainer
+from lightning.pytorch.callbacks import Callback
+
+from cauvis_lit.data import DetectionData, Split
+from cauvis_lit.errors import UserError
+from cauvis_lit.evaluation.scores import METRICS, score_domain, summarise
+from cauvis_lit.structures import FoundBoxes, ImageBatch
+from cauvis_lit.training.ranks import gather
+
+_ByImage = dict[int, tuple[np.ndarray, ...]]  # An image's index gives its boxes, scores and labels.
+
+
+class Scorer(Callback):
+    """After each validation, `metrics` holds its figures on every rank."""
+
+    def __init__(self, data: DetectionData) -> None:
+        self.data = data
+        self.metrics: dict[str, Any] = {}
+        self._found: defaultdict[int, _ByImage] = defaultdict(dict)
+
+    @property
+    def source(self) -> dict[str, Any]:
+        return next(iter(self.metrics["domains"].values()))
+
+    def on_validation_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: ImageBatch,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        # Copies, as small tensors that stay alive would pin the large blocks around them.
+        arrays = [tensor.cpu().numpy().copy() for tensor in outputs]
+        self._found[dataloader_idx].update(
+            zip(batch.indices, zip(*arrays, strict=True), strict=True)
+        )
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        domains, splits = {}, list(self.data.domains.items())
+        for number in sorted(self._found):
+            (name, split), found = splits[number], gather(self._found.pop(number))
+            if trainer.is_global_zero:
+                domains[name] = self._score(found, split)
+        domains = trainer.strategy.broadcast(domains)
+        if broken := [name for name, figures in domains.items() if not figures]:
+            raise UserError(f"the detections in {broken[0]} are not finite: the model has diverged")
+        self.metrics = summarise(domains)
+        figures = {f"{name}/{key}": row[key] for name, row in domains.items() for key in METRICS}
+        pl_module.log_dict(figures, logger=False)  # For callbacks that watch a figure.
+        for logger in [] if trainer.sanity_checking else trainer.loggers:
+            logger.log_metrics(figures, trainer.global_step)
+
+    def _score(self, by_image: _ByImage, split: Split) -> dict[str, Any]:
+        """Over the images that were run: all, unless the number of batches is limited."""
+        indices = sorted(by_image)
+        columns = zip(*(by_image.pop(index) for index in indices), strict=True)
+        boxes, scores, labels = map(np.concatenate, columns)
+        if not (np.isfinite(boxes).all() and np.isfinite(scores).all()):
+            return {}
+        found = FoundBoxes(np.repeat(indices, len(scores) // len(indices)), boxes, labels, scores)
+        truth = split.truth.take(np.isin(split.truth.images, indices))
+        data = self.data
+        return score_domain(found, truth, len(indices), data.classes, data.published_min_size)

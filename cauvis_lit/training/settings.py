@@ -1,0 +1,170 @@
+"""Settings: the command line over configs over a checkpoint, and the objects that they describe."""
+
+import argparse
+import copy
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import lightning
+import yaml
+from jsonargparse import ArgumentParser, Namespace
+
+from cauvis_lit.data import DetectionData
+from cauvis_lit.errors import UserError, first_line
+from cauvis_lit.training.checkpoint import Checkpoint
+from cauvis_lit.training.config_files import find_config, read_config
+from cauvis_lit.training.module import DetectionModule
+from cauvis_lit.training.speed import Speed
+from cauvis_lit.training.trust import check_classes, named_classes
+
+# The Trainer's arguments that the program sets itself, or that would undo what it promises.
+_NOT_SETTINGS: set[str | int] = {
+    "accumulate_grad_batches",
+    "barebones",
+    "enable_checkpointing",
+    "fast_dev_run",
+    "gradient_clip_algorithm",
+    "gradient_clip_val",
+    "limit_predict_batches",
+    "limit_test_batches",
+    "model_registry",
+    "overfit_batches",
+    "plugins",
+    "reload_dataloaders_every_n_epochs",
+    "use_distributed_sampler",
+    "val_check_interval",
+}
+
+
+class Settings:
+    """Every key with its value.
+
+    Args:
+        configs: Paths, or names of packaged configs. A later one wins.
+        overrides: Words of a command line, such as `["--model.lr", "2e-4"]`.
+        checkpoint: Where the model and data settings start from.
+    """
+
+    def __init__(
+        self,
+        configs: Sequence[str] = (),
+        overrides: Sequence[str] = (),
+        checkpoint: Checkpoint | None = None,
+    ) -> None:
+        self._parser = _make_parser()
+        self._values = self._parser.get_defaults()
+        files = [(path, read_config(path)) for path in map(find_config, configs)]
+        self.name = files[-1][0].stem if files else None
+        if checkpoint:
+            trusted = named_classes([content for _, content in files])
+            check_classes(checkpoint.settings, trusted, checkpoint.path)
+            files.insert(0, (checkpoint.path, checkpoint.settings))
+        for path, content in files:
+            with _explained(f"{path}: "):
+                # A layer may be incomplete, so the whole is checked once, below.
+                self._values = self._parser.parse_object(
+                    copy.deepcopy(content), self._values, _skip_validation=True
+                )
+                if unknown := self._unknown_keys():
+                    raise UserError(f"{path}: {unknown[0]}: no such key")
+        with _explained(""):
+            self._values = self._parser.parse_args(list(overrides), self._values)
+        if not 0 <= self.seed < 2**32:
+            raise UserError(f"seed_everything: {self.seed} is not from 0 to 4294967295")
+
+    @property
+    def seed(self) -> int:
+        return self._values.seed_everything
+
+    def as_dict(self) -> dict[str, Any]:
+        """Plain values, with the locations of files made absolute."""
+        values = json.loads(self._parser.dump(self._values, format="json", skip_unset=False))
+        backbone = values["model"]["backbone"].get("init_args", {})
+        for group, key in ((values["data"], "root"), (backbone, "weights")):
+            if group.get(key):
+                group[key] = str(Path(group[key]).expanduser().absolute())
+        return values
+
+    def as_yaml(self) -> str:
+        return yaml.safe_dump(self.as_dict(), sort_keys=False, allow_unicode=True)
+
+    def data(self) -> DetectionData:
+        return DetectionData(**self._arguments("data"), seed=self.seed)
+
+    def module(self, **backbone: Any) -> DetectionModule:
+        """A new module, the same for the same seed. `backbone` overrides those of its arguments."""
+        lightning.seed_everything(self.seed, verbose=False)
+        arguments, data = self._arguments("model"), self._values.data
+        make: Callable[..., Any] = arguments["backbone"]
+        known = self._values.model.backbone.get("init_args", {})
+        backbone = {key: value for key, value in backbone.items() if key in known}
+        arguments["backbone"] = lambda size: make(size, **backbone)
+        return DetectionModule(len(data.classes), data.image_size, **arguments)
+
+    def speed(self) -> Speed:
+        return Speed(**self._arguments("speed"))
+
+    def trainer_arguments(self) -> dict[str, Any]:
+        return self._arguments("trainer")
+
+    def _arguments(self, group: str) -> dict[str, Any]:
+        built = self._parser.instantiate(Namespace({group: self._values[group].clone()}))
+        return dict(vars(built[group]))
+
+    def _unknown_keys(self) -> list[str]:
+        known = set(self._parser.get_defaults().keys())
+        prefixes = tuple(f"{key}." for key in known)
+        keys = list(self._values.keys())
+        return [key for key in keys if key not in known and not key.startswith(prefixes)]
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings by their keys on the command line."""
+    flat = {}
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            flat |= flatten(value, prefix if key == "init_args" else f"{prefix}{key}.")
+        else:
+            flat[prefix + key] = value
+    return flat
+
+
+def _make_parser() -> ArgumentParser:
+    parser = ArgumentParser(exit_on_error=False, add_help=False, allow_abbrev=False)
+    parser.add_argument("--seed_everything", type=int, default=0)
+    groups: dict[str, tuple[type, set[str | int]]] = {
+        "model": (DetectionModule, {"classes", "image_size"}),
+        "data": (DetectionData, {"seed"}),
+        "speed": (Speed, set()),
+        "trainer": (lightning.Trainer, _NOT_SETTINGS),
+    }
+    for name, (kind, skip) in groups.items():
+        parser.add_class_arguments(kind, name, skip=skip, instantiate=False)
+    parser.set_defaults({"trainer.max_epochs": 12})
+    return parser
+
+
+@contextmanager
+def _explained(where: str) -> Iterator[None]:
+    """Cut jsonargparse's account of every type that it tried down to the key and the cause."""
+    try:
+        yield
+    except (argparse.ArgumentError, TypeError) as error:
+        text = str(error)
+        keys = re.findall(r'Parser key "([^"]+)"', text)
+        if found := re.search(r"(?:[Oo]ption '|unrecognized arguments: -*)([^'\s=]+)", text):
+            keys += [*re.findall(r"Group '([^']+)'", text), found[1]]
+            cause = "no such key"
+        elif found := re.search(
+            r"Expected (?:a|an) (.+?)\. Got value: (.*?)(\. Got .*)?$", text, re.M
+        ):
+            cause = f"{found[2]!r} is not a valid {re.sub('<class .|.>', '', found[1])}"
+        elif found := re.search(r"(?:Errors:\s+- |\":\s+)(?!.*Parser key)(.+)", text):
+            cause = found[1].partition(". Got value")[0].rpartition("callable class: ")[2]
+        else:
+            cause = first_line(error)
+        raise UserError(f"{where}{'.'.join(keys)}{': ' if keys else ''}{cause}") from error

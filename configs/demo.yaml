@@ -1,0 +1,45 @@
+# What `cauvis-lit demo` trains: a small detector, on the shapes that the command draws.
+seed_everything: 0
+model:
+  backbone:
+    class_path: cauvis_lit.backbone.FrozenViT
+    init_args:
+      name: vit_small_patch14_dinov2.lvd142m
+      taps: [3, 7, 11]
+      adapter:
+        class_path: cauvis_lit.backbone.Cauvis
+        init_args: {prompts: 16}
+  neck:
+    class_path: cauvis_lit.backbone.Pyramid
+    init_args: {dim: 128, scales: [2, 1, 0.5]}
+  head:
+    class_path: cauvis_lit.heads.DINO
+    init_args:
+      queries: 30
+      encoder_layers: 1
+      decoder_layers: 2
+      hidden: 256
+      heads: 4
+      denoiser:
+        class_path: cauvis_lit.heads.Denoiser
+        init_args: {pairs: 20}
+  lr: 5.0e-4
+  lr_drop_epochs: [3]
+data:
+  root: cauvis-demo/data
+  reader:
+    class_path: cauvis_lit.data.VOC
+    init_args:
+      train: clear/ImageSets/Main/train.txt
+      domains:
+        clear: clear/ImageSets/Main/test.txt
+        foggy: foggy/ImageSets/Main/test.txt
+  classes: [disc, square, triangle]
+  image_size: 128
+  batch_size: 4
+  device_batch_size: 4
+  published_min_size: 0
+trainer:
+  default_root_dir: cauvis-demo/run
+  devices: 1
+  max_epochs: 4

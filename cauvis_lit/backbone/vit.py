@@ -121,9 +121,8 @@ def _empty_vit(name: str, image_size: int) -> VisionTransformer:
         raise UserError(f"model.backbone.name: timm has no model {name}")
     try:
         with torch.device("meta"):
-            vit = timm.create_model(
-                name, img_size=image_size, patch_size=PATCH, num_classes=0, weight_init="skip"
-            )
+            shape = {"img_size": image_size, "patch_size": PATCH, "dynamic_img_size": False}
+            vit = timm.create_model(name, num_classes=0, weight_init="skip", **shape)
             for path, module in list(vit.named_modules()):
                 if type(module) is nn.Linear:
                     has_bias = module.bias is not None

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cauvis_lit.layers.deformable import Atlas, DeformableAttention
-from cauvis_lit.layers.linear import MLP, Linear, linear
+from cauvis_lit.layers.linear import MLP, Linear, feed_forward, linear
 
 
 class SelfAttention(nn.Module):
@@ -42,7 +42,7 @@ class EncoderLayer(nn.Module):
     def forward(self, x: Tensor, position: Tensor, centres: Tensor, atlas: Atlas) -> Tensor:
         """Tokens x [B, N, C], with position [N, C] and centres [1, N, 2], give [B, N, C]."""
         x = self.norms[0](x + self.attention(x + position, centres, x, atlas))
-        return self.norms[1](x + self.ffn(x))
+        return self.norms[1](x + feed_forward(x, self.ffn))
 
 
 class DecoderLayer(nn.Module):

@@ -63,10 +63,9 @@ class Run:
         changes = [
             f"the images or boxes of {key.removeprefix('fingerprint.')} have changed"
             if key.startswith("fingerprint.")
-            else f"{key} was {before[key]}, and is now {now[key]}"
+            else f"{key} was {before[key]}, and is now {now.get(key, 'not set')}"
             for key in before
-            if key in now
-            and before[key] != now[key]
+            if before[key] != now.get(key, "not set")
             and not (key == "trainer.max_epochs" and now[key] > before[key])
         ]
         if changes:

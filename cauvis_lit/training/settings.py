@@ -57,6 +57,7 @@ class Settings:
     ) -> None:
         self._parser = _make_parser()
         self._values = self._parser.get_defaults()
+        self._keys = list(self._values.keys())
         files = [(path, read_config(path)) for path in map(find_config, configs)]
         self.name = files[-1][0].stem if files else None
         if checkpoint:
@@ -70,7 +71,9 @@ class Settings:
                     copy.deepcopy(content), self._values, _skip_validation=True
                 )
                 if unknown := self._unknown_keys():
-                    raise UserError(f"{path}: {unknown[0]}: no such key")
+                    is_group = any(key.startswith(f"{unknown[0]}.") for key in self._keys)
+                    cause = "should hold keys" if is_group else "no such key"
+                    raise UserError(f"{path}: {unknown[0]}: {cause}")
         with _explained(""):
             self._values = self._parser.parse_args(list(overrides), self._values)
         if not 0 <= self.seed < 2**32:
@@ -116,10 +119,8 @@ class Settings:
         return dict(vars(built[group]))
 
     def _unknown_keys(self) -> list[str]:
-        known = set(self._parser.get_defaults().keys())
-        prefixes = tuple(f"{key}." for key in known)
-        keys = list(self._values.keys())
-        return [key for key in keys if key not in known and not key.startswith(prefixes)]
+        prefixes = tuple(f"{key}." for key in self._keys)
+        return [key for key in self._values.keys() if not f"{key}.".startswith(prefixes)]  # noqa: SIM118
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

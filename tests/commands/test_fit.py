@@ -1,0 +1,149 @@
+import csv
+import fcntl
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from cauvis_lit.data import loaders
+from cauvis_lit.evaluation.scores import METRICS
+from cauvis_lit.training.checkpoint import Checkpoint
+from cauvis_lit.training.module import DetectionModule
+from cauvis_lit.training.scoring import Scorer
+from tests.helpers import TINY, annotation, in_new_process, read_json, weights
+
+RUN = Path("checkpoints/tiny")
+FIT = "fit", "--config", TINY
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def assert_same_weights(run, other):
+    torch.testing.assert_close(*(weights(r / "last.ckpt") for r in (run, other)), rtol=0, atol=0)
+
+
+def test_a_run_has_its_files_and_figures(trained):
+    names = {"config.yaml", "last.ckpt", "best.ckpt", "logs", "metrics.json"}
+    assert names <= {path.name for path in trained.iterdir()}
+    metrics = read_json(trained / "metrics.json")
+    assert list(metrics["domains"]) == ["clear", "foggy"]
+    for row in (*metrics["domains"].values(), metrics["mean_all"], metrics["mean_unseen"]):
+        assert all(0 <= row[key] <= 1 for key in METRICS)
+    clear = metrics["domains"]["clear"]
+    assert clear["images"] == 5
+    assert clear["boxes"] == sum(row["boxes"] for row in clear["classes"].values()) > 0
+
+
+def test_unseen_domains_are_scored_at_the_end_only(trained):
+    rows = list(csv.DictReader((trained / "logs/version_0/metrics.csv").read_text().splitlines()))
+    assert [row["step"] for row in rows if row["clear/map"]] == ["3", "6", "6"]
+    assert [row["step"] for row in rows if row["foggy/map"]] == ["6"]
+
+
+def test_a_finished_run_says_so_and_changes_nothing(trained, data, cli):
+    before = contents(shutil.copytree(trained, RUN))
+    assert "is finished" in cli(*FIT, "--data.num_workers=1", "--trainer.log_every_n_steps=1").out
+    assert contents(RUN) == before
+
+
+def test_more_epochs_give_the_weights_of_an_unbroken_run(trained, data, cli):
+    cli(*FIT, "--trainer.max_epochs=1")
+    assert "Resuming checkpoints/tiny at step 3 of 6" in cli(*FIT, "--data.num_workers=2").err
+    assert_same_weights(RUN, trained)
+    assert read_json(RUN / "metrics.json") == read_json(trained / "metrics.json")
+
+
+def test_a_run_that_is_out_of_time_goes_on_from_the_same_step(trained, data, cli):
+    for step in range(1, 6):
+        assert f"Out of time at step {step}" in cli(*FIT, "--trainer.max_time=00:00:00:00").out
+    cli(*FIT)
+    assert_same_weights(RUN, trained)
+
+
+def test_a_run_that_was_stopped_while_scoring_is_scored(trained, data, cli):
+    (shutil.copytree(trained, RUN) / "metrics.json").unlink()
+    cli(*FIT)
+    assert read_json(RUN / "metrics.json") == read_json(trained / "metrics.json")
+
+
+@pytest.mark.parametrize(
+    ("word", "message"),
+    [
+        ("--model.lr=0.5", "model.lr was 0.001, and is now 0.5"),
+        ("--model.backbone.adapter=null", "model.backbone.adapter"),
+        ("--seed_everything=1", "seed_everything was 0"),
+        ("--trainer.max_epochs=1", "trainer.max_epochs was 2"),
+        ("--trainer.precision=bf16-mixed", "trainer.precision was 32-true"),
+        ("--data.root=other", "the images or boxes of the training split have changed"),
+    ],
+)
+def test_other_settings_or_data_are_refused_by_name(word, message, trained, data, cli):
+    other = shutil.copytree(data, Path("other"))
+    (other / "clear/Annotations/clear_train_003.xml").write_text(annotation())
+    before = contents(shutil.copytree(trained, RUN))
+    cli(*FIT, word, error=message)
+    assert contents(RUN) == before
+
+
+def test_last_stays_fresh_and_best_stays_best_when_the_score_falls(data, cli, monkeypatch):
+    def source(self):
+        return {"ap50_published": {3: 0.1, 6: 0.5}.get(self.data.trainer.global_step, 0.2)}
+
+    monkeypatch.setattr(Scorer, "source", property(source))
+    cli(*FIT)
+    cli(*FIT, "--trainer.max_epochs=3")
+    assert [Checkpoint.read(RUN / name).global_step for name in ("best.ckpt", "last.ckpt")] == [6, 9]
+    assert read_json(RUN / "metrics.json")["checkpoint_step"] == 6
+
+
+def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_checkpoint(data, cli, monkeypatch):
+    cli(*FIT, "--trainer.max_epochs=1")
+    before, forward = (RUN / "last.ckpt").read_bytes(), DetectionModule.forward
+
+    def poisoned(self, images, *rest):
+        return forward(self, images * torch.nan if self.global_step == 5 else images, *rest)
+
+    monkeypatch.setattr(DetectionModule, "forward", poisoned)
+    cli(*FIT, error="step 6: the loss is nan")
+    assert (RUN / "last.ckpt").read_bytes() == before
+
+
+def test_a_broken_annotation_of_an_unseen_domain_is_found_before_training(data, cli, monkeypatch):
+    monkeypatch.delattr(loaders, "read_image")
+    (data / "foggy/Annotations/foggy_test_004.xml").write_text("<annotation>")
+    cli(*FIT, error="foggy_test_004.xml: broken XML")
+    assert not RUN.exists()
+
+
+def test_a_workers_error_has_no_traceback(data, cli):
+    (data / "clear/JPEGImages/clear_train_002.jpg").write_text("<html>")
+    printed = cli(*FIT, "--data.num_workers=1", error="clear_train_002.jpg: not an image")
+    assert "Traceback" not in printed.err
+
+
+def test_a_folder_that_cannot_be_written_is_refused(data, cli):
+    Path("file").touch()
+    cli(*FIT, "--trainer.default_root_dir=file/run", error="file/run: cannot write")
+
+
+def test_a_run_that_another_job_holds_is_refused(data):
+    RUN.mkdir(parents=True)
+    with (RUN / ".lock").open("w") as lock:
+        fcntl.lockf(lock, fcntl.LOCK_EX)
+        result = in_new_process(*FIT)
+    assert (result.returncode, result.stderr) == (1, f"error: {RUN}: another job is using this run\n")
+
+
+def test_the_data_is_left_as_it_was_and_what_is_left_out_is_counted(data, cli):
+    text = annotation(("tram", 1, 1, 9, 9), ("disc", 5, 5, 5, 9))
+    (data / "clear/Annotations/clear_train_000.xml").write_text(text)
+    before = contents(data)
+    printed = cli(*FIT, "--trainer.limit_train_batches=0.5", "--trainer.limit_val_batches=2")
+    assert "1 boxes of other classes are left out: tram (1)" in printed.err
+    assert "1 boxes have no area" in printed.err
+    assert contents(data) == before
+    metrics = read_json(RUN / "metrics.json")
+    assert (metrics["run_steps"], metrics["domains"]["foggy"]["images"]) == (2, 2)

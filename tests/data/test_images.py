@@ -1,0 +1,79 @@
+import io
+import os
+import struct
+import zlib
+
+import cv2
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from cauvis_lit.data.images import read_image
+from cauvis_lit.data.transforms import Pipeline
+from cauvis_lit.errors import UserError
+
+PIXELS = np.random.default_rng(0).integers(256, size=(40, 60, 3), dtype=np.uint8)
+
+
+def test_exif_rotation_is_applied(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.fromarray(PIXELS).save(tmp_path / "a.jpg", exif=exif)
+    assert read_image(tmp_path / "a.jpg").shape == (60, 40, 3)
+
+
+@pytest.mark.parametrize("mode", ["RGB", "RGBA", "L", "P"])
+def test_every_mode_becomes_rgb(mode, tmp_path):
+    image = Image.fromarray(PIXELS).convert(mode)
+    image.save(tmp_path / "a.png")
+    assert np.array_equal(read_image(tmp_path / "a.png"), image.convert("RGB"))
+
+
+@pytest.mark.parametrize("kept", [0, 0.1, 0.7])
+@pytest.mark.parametrize("kind", ["jpeg", "png"])
+def test_a_cut_off_image_is_refused(kind, kept, tmp_path):
+    whole = io.BytesIO()
+    Image.fromarray(PIXELS).save(whole, kind)
+    (tmp_path / "a").write_bytes(whole.getvalue()[: int(kept * whole.tell())])
+    with pytest.raises(UserError, match="damaged"):
+        read_image(tmp_path / "a")
+
+
+@pytest.mark.parametrize("side", [13_000, 60_000])
+def test_a_huge_image_is_refused_by_its_header(side, tmp_path):
+    Image.new("L", (1, 1)).save(tmp_path / "a.png")
+    data = (tmp_path / "a.png").read_bytes()
+    header = data[12:16] + struct.pack(">II", side, side) + data[24:29]
+    header += struct.pack(">I", zlib.crc32(header))
+    (tmp_path / "a.png").write_bytes(data[:12] + header + data[33:])
+    with pytest.raises(UserError, match="150 million pixels"):
+        read_image(tmp_path / "a.png")
+
+
+def test_resizing_is_opencvs_bilinear():
+    assert np.array_equal(Pipeline(32).resize(PIXELS).permute(1, 2, 0), cv2.resize(PIXELS, (32, 32)))
+
+
+def test_a_flip_moves_the_boxes_and_boxes_are_cut_to_the_image():
+    boxes = np.float32([[-5, 10, 30, 50], [70, 0, 80, 9], [7, 7, 7, 20]])
+    image, boxes, labels = Pipeline(32, 1.0).augment(PIXELS, boxes, np.array([2, 1, 0]), seed=0)
+    assert torch.equal(image, Pipeline(32).resize(PIXELS).flip(-1))
+    torch.testing.assert_close(boxes, torch.tensor([[0.75, 0.625, 0.5, 0.75]]))
+    assert labels.tolist() == [2]
+
+
+def test_the_seed_alone_decides_the_flip_and_no_boxes_keep_their_types():
+    def flips(pipeline, seeds):
+        nothing = np.zeros((0, 4), np.float32), np.zeros(0, int)
+        results = {seed: pipeline.augment(PIXELS, *nothing, seed) for seed in seeds}
+        assert all(b.shape == (0, 4) and c.dtype == torch.long for _, b, c in results.values())
+        return {seed: torch.equal(r[0], pipeline.resize(PIXELS)) for seed, r in results.items()}
+
+    first = flips(Pipeline(32, 0.5), range(200))
+    assert first == flips(Pipeline(32, 0.5), reversed(range(200)))
+    assert 75 < sum(first.values()) < 125
+
+
+def test_albumentations_does_not_ask_the_network():
+    assert os.environ["NO_ALBUMENTATIONS_UPDATE"] == "1"

@@ -1,0 +1,50 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from cauvis_lit.structures import FoundBoxes, Targets, TrueBoxes
+from cauvis_lit.training.checkpoint import Checkpoint
+
+TINY = Path(__file__).with_name("tiny.yaml")
+
+
+def as_boxes(truth, found):
+    """From rows of image, label, x1, y1, x2, y2 and then difficult, or score."""
+    truth, found = (np.float32(rows).reshape(-1, 7) for rows in (truth, found))
+    return (
+        TrueBoxes(truth[:, 0].astype(int), truth[:, 2:6], truth[:, 1].astype(int), truth[:, 6] > 0),
+        FoundBoxes(found[:, 0].astype(int), found[:, 2:6], found[:, 1].astype(int), found[:, 6]),
+    )
+
+
+def random_targets(*counts):
+    labels = [torch.randint(3, (count,)) for count in counts]
+    return Targets.pad(labels, [0.2 + 0.2 * torch.rand(count, 4) for count in counts])
+
+
+def annotation(*objects):
+    """VOC XML from tuples of name, four corners and, optionally, more XML."""
+    return "<annotation>{}</annotation>".format(
+        "".join(
+            f"<object><name>{name}</name>{''.join(more)}<bndbox><xmin>{a}</xmin><ymin>{b}</ymin>"
+            f"<xmax>{c}</xmax><ymax>{d}</ymax></bndbox></object>"
+            for name, a, b, c, d, *more in objects
+        )
+    )
+
+
+def in_new_process(*words, **options):
+    command = [sys.executable, "-m", "cauvis_lit", *map(str, words)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=240, **options)
+
+
+def weights(path):
+    return Checkpoint.read(path).state_dict
+
+
+def read_json(path):
+    return json.loads(path.read_text())

@@ -1,0 +1,108 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from cauvis_lit.errors import UserError
+from cauvis_lit.training.checkpoint import Checkpoint
+from cauvis_lit.training.loading import settings_of
+from cauvis_lit.training.settings import Settings, flatten
+from tests.helpers import TINY
+
+
+def values(configs=(), overrides=()):
+    return flatten(Settings([str(config) for config in configs], overrides).as_dict())
+
+
+def test_the_command_line_wins_over_a_config_which_wins_over_a_checkpoint(trained):
+    Path("mine.yaml").write_text("model: {lr: 2e-4}\ndata: {batch_size: 6, published_min_size: 3}")
+    checkpoint = Checkpoint.read(trained / "best.ckpt")
+    got = flatten(settings_of(checkpoint, ["mine.yaml"], ["--data.batch_size=2"]).as_dict())
+    assert (got["data.batch_size"], got["data.published_min_size"]) == (2, 3)
+    assert (got["model.lr"], got["model.head.queries"]) == (2e-4, 12)
+
+
+def test_the_packaged_configs_differ_in_size_alone():
+    full, mini = values(["sdgod"]), values(["configs/mini.yaml"])
+    assert {key: mini[key] for key in mini if mini[key] != full[key]} == {
+        "model.backbone.name": "vit_small_patch14_dinov2.lvd142m",
+        "model.backbone.taps": [3, 5, 7, 11],
+        "model.backbone.adapter.prompts": 100,
+        "model.head.queries": 100,
+        "model.head.encoder_layers": 2,
+        "model.head.decoder_layers": 2,
+        "model.head.hidden": 512,
+        "model.lr": 2e-4,
+        "model.lr_drop_epochs": [2],
+        "data.image_size": 256,
+        "data.batch_size": 2,
+        "data.device_batch_size": 2,
+        "data.published_min_size": 16,
+        "trainer.max_epochs": 3,
+    }
+
+
+def test_written_settings_read_back_the_same():
+    settings = Settings(["sdgod"], ["--model.backbone.adapter=null", "--trainer.devices=2"])
+    Path("config.yaml").write_text(settings.as_yaml())
+    assert Settings(["config.yaml"]).as_dict() == settings.as_dict()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_saved_on_windows(encoding):
+    Path("a.yaml").write_bytes(TINY.read_text().replace("\n", "\r\n").encode(encoding))
+    assert values(["a.yaml"]) == values([TINY])
+
+
+BOMB = "a: &0 [1]\n" + "".join(f"k{n}: &{n + 1} [{f'*{n},' * 9}]\n" for n in range(12))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("model: {lrr: 1}", "model.lrr: no such key"),
+        ("modle: {lr: 1}", "modle.lr: no such key"),
+        ("model: {head: {init_args: {querys: 1}}}", "model.head.querys: no such key"),
+        ("model: {backbone: {adapter: {promts: 1}}}", "model.backbone.adapter.promts: no such key"),
+        ("data: {batch_size: many}", "data.batch_size: 'many' is not a valid int"),
+        ("model: 3", "model: should hold keys"),
+        ("data:\n  root: a\ndata:\n  batch_size: 2", "line 3: the key data appears twice"),
+        ("data:\n\troot: a", "line 2: found character '\\t'"),
+        ("data: !!python/object/apply:os.getcwd []", "line 1: could not determine a constructor"),
+        ("", "not a config"),
+        ("a: &a [*a]", "over the limit"),
+        (BOMB, "over the limit"),
+    ],
+    ids=range(12),
+)
+def test_a_bad_config_is_named_with_its_cause(text, message):
+    Path("bad.yaml").write_text(text)
+    with pytest.raises(UserError, match=re.escape(f"bad.yaml: {message}")):
+        values(["mini", "bad.yaml"])
+
+
+@pytest.mark.parametrize(
+    ("word", "message"),
+    [
+        ("--trainer.max_epoch=3", "trainer.max_epoch: no such key"),
+        ("--model.head.querys=3", "model.head.querys: no such key"),
+        ("--model.head.queries=x", "model.head.queries: 'x' is not a valid int"),
+        ("--model.head.queries=0", "model.head.queries: 0 is not a number above 0"),
+        ("--model.head=Nothing", "model.head: "),
+        ("--model.lr=-1", "model.lr: -1.0 is not a number above 0"),
+        ("--data.batch_size=0", "data.batch_size: 0 is not a number above 0"),
+        ("--data.classes=[a, A]", "must name each class once"),
+        ("--trainer.precision=16-mixed", "trainer.precision: 16-mixed is not offered"),
+        ("--trainer.devices=3", "3 devices do not divide data.batch_size 4"),
+        ("--trainer.accelerator=abacus", "trainer: "),
+        ("--data.root=absent", "absent: no such folder"),
+    ],
+)
+def test_a_bad_setting_is_refused_before_anything_is_written(word, message, cli, data):
+    cli("fit", "--config", TINY, word, error=message)
+    assert not list(Path().glob("checkpoints/*/*.*ml"))
+
+
+def test_without_the_benchmark_it_says_where_to_get_it(cli):
+    assert "AmingWu" in cli("fit", "--config", "sdgod", error="data/Single-DGOD: no such").err
+    cli("fit", "--config", "sdgd", error="sdgd: no such config; the packaged ones are demo, mini")

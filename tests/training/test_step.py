@@ -1,0 +1,33 @@
+import copy
+
+import pytest
+import torch
+from lightning import Fabric
+
+from cauvis_lit.structures import Step, Targets, TrainingBatch
+from tests.helpers import random_targets
+
+
+def take(module, batches, epoch=0):
+    module = copy.deepcopy(module)
+    model, optimizer = Fabric(accelerator="cpu").setup(module, module.configure_optimizers())
+    return module.take_step(Step(batches, epoch), model, optimizer), optimizer
+
+
+def test_the_loss_is_divided_once_by_the_boxes_of_the_whole_step(module):
+    module.detector.head.denoiser = None  # Its groups depend on what shares a forward pass.
+    images, both = torch.randint(256, (2, 3, 48, 48)), random_targets(1, 6)
+    each = [
+        TrainingBatch(images[[n]], Targets(both.labels[[n]], both.boxes[[n]], [both.counts[n]]), 0)
+        for n in (0, 1)
+    ]
+    together, _ = take(module, [TrainingBatch(images, both, 0)])
+    apart, _ = take(module, each)
+    torch.testing.assert_close(apart, together, rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize(("epoch", "rates"), [(0, [1e-3, 1e-4]), (1, [1e-4, 1e-5])])
+def test_the_adapter_learns_at_a_tenth_and_both_rates_drop(module, epoch, rates):
+    batch = TrainingBatch(torch.randint(256, (1, 3, 48, 48)), random_targets(2), 0)
+    _, optimizer = take(module, [batch], epoch)
+    assert [group["lr"] for group in optimizer.param_groups] == pytest.approx(rates)

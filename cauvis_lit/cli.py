@@ -3,7 +3,6 @@
 import argparse
 import importlib
 import logging
-import os
 import re
 import sys
 import warnings
@@ -31,7 +30,8 @@ Any key of a config can follow, and wins over the config. For example:
 def main(words: Sequence[str] | None = None) -> int:
     own, overrides = _split(sys.argv[1:] if words is None else words)
     arguments = _parser().parse_args(own)
-    _prepare_libraries()
+    # Lightning's advice on workers, logging and `srun` does not apply to how it is used here.
+    warnings.filterwarnings("ignore", module="lightning")
     try:
         command = f"cauvis_lit.commands.{arguments.command.replace('-', '_')}"
         module = importlib.import_module(command)
@@ -125,10 +125,3 @@ def _parser() -> argparse.ArgumentParser:
 
 def _path(text: str) -> Path:
     return Path(text).expanduser()
-
-
-def _prepare_libraries() -> None:
-    # Large tensors are allocated afresh each time. In huge pages, that costs far fewer faults.
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-    # Lightning's advice on workers, logging and `srun` does not apply to how it is used here.
-    warnings.filterwarnings("ignore", module="lightning")

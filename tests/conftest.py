@@ -63,7 +63,7 @@ def module():
 
 @pytest.fixture
 def cli(capsys):
-    """Runs a command that must succeed or, given `error`, fail with that text in a short message."""
+    """Runs a command that must succeed or, given `error`, fail with a short message of it."""
 
     def run(*words, error=None):
         capsys.readouterr()

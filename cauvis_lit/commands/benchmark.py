@@ -29,7 +29,7 @@ def run(arguments: Namespace, overrides: list[str]) -> None:
     data, options, speed = settings.data(), settings.trainer_arguments(), settings.speed()
     fabric, precision = build_fabric(options), hardware(options)["precision"]
     module = settings.module(pretrained=False)  # Random weights take the same time.
-    speed.apply(module.detector, precision)
+    compiled = speed.apply(module.detector, precision)
     fabric.launch()
     module.to(fabric.device)
     model, optimizer = fabric.setup(module, module.configure_optimizers())
@@ -68,7 +68,7 @@ def run(arguments: Namespace, overrides: list[str]) -> None:
         "device": fabric.device.type,
         "threads": torch.get_num_threads(),
         "precision": precision,
-        "compiled": speed.compile,
+        "compiled": compiled,
     }
     if fabric.is_global_zero:
         lines = "\n".join(f"{name:20}{value}" for name, value in result.items())

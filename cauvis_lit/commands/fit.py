@@ -59,7 +59,9 @@ def fit(settings: Settings) -> bool:
             return first
 
         module = restore_module(last, settings) if last else settings.module()
-        settings.speed().apply(module.detector, trainer.precision)
+        before = last.training["compiled"] if last and last.training else None
+        cache = run.folder / "compiled"
+        saver.compiled = settings.speed().apply(module.detector, trainer.precision, cache, before)
         if first:
             report_left_out({"training": data.training_split, **data.domains})
             err.print(
@@ -70,6 +72,7 @@ def fit(settings: Settings) -> bool:
             )
             with replacing(run.config) as file:
                 file.write(settings.as_yaml().encode())
+        del last  # The module and the optimiser have, or will get, their own copies.
         if step < steps:
             trainer.fit(module, data)
             step = trainer.global_step

@@ -1,10 +1,12 @@
 """Multi-scale deformable attention (Zhu et al., 2021)."""
 
+import functools
 import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from cauvis_lit.layers.gather import bilinear_gather
 from cauvis_lit.layers.linear import Linear, linear
@@ -13,6 +15,17 @@ Shapes = tuple[tuple[int, int], ...]
 """The height and width of each level."""
 
 _MARGIN = 2  # Cells of zeros around a level: room for all four neighbours of a point outside it.
+
+# Over a large memory, the values and positions take 150 MB a layer and little time to compute, so
+# the backward pass computes them again.
+_MOST_HELD = 2**22
+_ALL_BUT_THE_GATHER: dict[str, Any] = {
+    "use_reentrant": False,
+    "preserve_rng_state": False,
+    "context_fn": functools.partial(
+        create_selective_checkpoint_contexts, [torch.ops.cauvis_lit.gather.default]
+    ),
+}
 
 
 class Atlas:
@@ -103,19 +116,34 @@ class DeformableAttention(nn.Module):
         rays = directions[:, None, None] * torch.arange(1, points + 1)[:, None]
         self.offsets.bias.data.copy_(rays.expand(-1, levels, -1, -1).flatten())
 
-    def forward(self, queries: Tensor, anchors: Tensor, memory: Tensor, atlas: Atlas) -> Tensor:
-        """Queries [B, Q, C] read memory [B, N, C], giving [B, Q, C].
+    def forward(
+        self, x: Tensor, position: Tensor, anchors: Tensor, memory: Tensor, atlas: Atlas
+    ) -> Tensor:
+        """Queries x [B, Q, C], with their position added, read memory [B, N, C], giving [B, Q, C].
 
         Anchors [B or 1, Q, 2 or 4] are normalised points, from which offsets count in cells, or
         cxcywh boxes, to whose size the offsets scale.
         """
-        positions = []
+        inputs = x, position, anchors, memory, atlas
+        if torch.is_grad_enabled() and memory.numel() > _MOST_HELD:
+            return self.out(checkpoint(self._read, *inputs, **_ALL_BUT_THE_GATHER))
+        return self.out(self._read(*inputs))
+
+    def _read(
+        self, x: Tensor, position: Tensor, anchors: Tensor, memory: Tensor, atlas: Atlas
+    ) -> Tensor:
+        queries, positions = x + position, []
         for axis, cells in enumerate((atlas.widths.float(), atlas.heights.float())):
             # A product for each axis keeps x and y apart in memory, where arithmetic vectorises.
             weight, bias = (p[axis::2].contiguous() for p in self.offsets.parameters())
             offsets = linear(queries, weight, bias).float()
             if anchors.shape[-1] == 4:
-                offsets = offsets * (anchors[..., axis + 2, None] / (2 * self.points) * cells)
-            positions.append((anchors[..., axis, None] * cells).add_(-0.5) + offsets)
+                offsets = offsets / (2 * self.points) * anchors[..., axis + 2, None]
+            else:
+                offsets = offsets / cells
+            # Samples start out on cell centres, where the gradient has two sides and rounding
+            # picks one. A centred coordinate rounds as the published `grid_sample` does.
+            centred = offsets.add_(anchors[..., axis, None]).sub_(0.5)
+            positions.append(torch.addcmul(cells.new_full((), -0.5), centred.add_(0.5), cells))
         weights = self.weights(queries).float().unflatten(-1, (self.heads, -1)).softmax(-1)
-        return self.out(atlas.sample(self.value(memory), *positions, weights.flatten(-2)))
+        return atlas.sample(self.value(memory), *positions, weights.flatten(-2))

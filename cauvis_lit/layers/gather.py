@@ -94,10 +94,12 @@ def _gather_backward(
     starts = torch.searchsorted(rows, every_row, out_int32=True)
     bags = order.int().div_(index.shape[1], rounding_mode="trunc")
     x, y, weight = (t.flatten().gather(0, order) for t in (x, y, weight))
+    del rows, order
     grad_table = torch.zeros_like(table)
     for shift, share in _corners(x, y, weight, right, down):
-        sums = F.embedding_bag(bags, grad, starts, per_sample_weights=share, mode="sum")
-        grad_table[shift:] += sums[: len(table) - shift]
+        grad_table[shift:] += F.embedding_bag(
+            bags, grad, starts, per_sample_weights=share, mode="sum"
+        )[: len(table) - shift]
     return grad_table, grad_x, grad_y, grad_weight
 
 

@@ -46,7 +46,7 @@ class MLP(nn.ModuleList):
 
 
 def feed_forward(x: Tensor, network: MLP) -> Tensor:
-    """`network(x)` for two layers, whose hidden one the backward pass computes again if it is large.
+    """`network(x)` for two layers. The backward pass computes a large hidden layer again.
 
     Over the encoder's 34,000 tokens, holding it would take 278 MB a layer.
     """

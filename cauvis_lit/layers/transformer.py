@@ -41,7 +41,7 @@ class EncoderLayer(nn.Module):
 
     def forward(self, x: Tensor, position: Tensor, centres: Tensor, atlas: Atlas) -> Tensor:
         """Tokens x [B, N, C], with position [N, C] and centres [1, N, 2], give [B, N, C]."""
-        x = self.norms[0](x + self.attention(x + position, centres, x, atlas))
+        x = self.norms[0](x + self.attention(x, position, centres, x, atlas))
         return self.norms[1](x + feed_forward(x, self.ffn))
 
 
@@ -66,5 +66,5 @@ class DecoderLayer(nn.Module):
     ) -> Tensor:
         """Queries x [B, Q, C] at anchors [B, Q, 4] read each other, then memory [B, N, C]."""
         x = self.norms[0](x + self.among(x, position, visible))
-        x = self.norms[1](x + self.attention(x + position, anchors, memory, atlas))
+        x = self.norms[1](x + self.attention(x, position, anchors, memory, atlas))
         return self.norms[2](x + self.ffn(x))

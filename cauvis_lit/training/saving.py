@@ -27,6 +27,7 @@ class Saver(Callback):
     def __init__(self, run: Run, settings: Mapping[str, Any], scorer: Scorer) -> None:
         self.run, self.settings, self.scorer = run, settings, scorer
         self.identity: dict[str, Any] = {}
+        self.compiled = False
         self.resumed: Checkpoint | None = None
         self._best, self._score = -math.inf, -math.inf
 
@@ -74,6 +75,7 @@ class Saver(Callback):
             self.run.last,
             {
                 "identity": self.identity,
+                "compiled": self.compiled,
                 "optimizer": trainer.optimizers[0].state_dict(),
                 "best_score": self._best,
                 "callbacks": {key: state for key, state in states.items() if state},

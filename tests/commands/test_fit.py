@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import Timer
 
 from cauvis_lit.data import loaders
 from cauvis_lit.evaluation.scores import METRICS
@@ -56,9 +57,13 @@ def test_more_epochs_give_the_weights_of_an_unbroken_run(trained, data, cli):
     assert read_json(RUN / "metrics.json") == read_json(trained / "metrics.json")
 
 
-def test_a_run_that_is_out_of_time_goes_on_from_the_same_step(trained, data, cli):
+def test_a_run_that_is_out_of_time_goes_on_from_the_same_step(trained, data, cli, monkeypatch):
+    def one_step(self, trainer, *_):
+        trainer.should_stop = True
+
+    monkeypatch.setattr(Timer, "on_train_batch_end", one_step)
     for step in range(1, 6):
-        assert f"Out of time at step {step}" in cli(*FIT, "--trainer.max_time=00:00:00:00").out
+        assert f"Out of time at step {step}" in cli(*FIT, "--trainer.max_time=00:01:00:00").out
     cli(*FIT)
     assert_same_weights(RUN, trained)
 
@@ -95,7 +100,10 @@ def test_last_stays_fresh_and_best_stays_best_when_the_score_falls(data, cli, mo
     monkeypatch.setattr(Scorer, "source", property(source))
     cli(*FIT)
     cli(*FIT, "--trainer.max_epochs=3")
-    assert [Checkpoint.read(RUN / name).global_step for name in ("best.ckpt", "last.ckpt")] == [6, 9]
+    assert [Checkpoint.read(RUN / name).global_step for name in ("best.ckpt", "last.ckpt")] == [
+        6,
+        9,
+    ]
     assert read_json(RUN / "metrics.json")["checkpoint_step"] == 6
 
 
@@ -134,7 +142,10 @@ def test_a_run_that_another_job_holds_is_refused(data):
     with (RUN / ".lock").open("w") as lock:
         fcntl.lockf(lock, fcntl.LOCK_EX)
         result = in_new_process(*FIT)
-    assert (result.returncode, result.stderr) == (1, f"error: {RUN}: another job is using this run\n")
+    assert (result.returncode, result.stderr) == (
+        1,
+        f"error: {RUN}: another job is using this run\n",
+    )
 
 
 def test_the_data_is_left_as_it_was_and_what_is_left_out_is_counted(data, cli):

@@ -52,7 +52,9 @@ def test_a_huge_image_is_refused_by_its_header(side, tmp_path):
 
 
 def test_resizing_is_opencvs_bilinear():
-    assert np.array_equal(Pipeline(32).resize(PIXELS).permute(1, 2, 0), cv2.resize(PIXELS, (32, 32)))
+    assert np.array_equal(
+        Pipeline(32).resize(PIXELS).permute(1, 2, 0), cv2.resize(PIXELS, (32, 32))
+    )
 
 
 def test_a_flip_moves_the_boxes_and_boxes_are_cut_to_the_image():

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -65,7 +66,10 @@ def test_features_and_detections(prompts):
     ],
     ids=str,
 )
-def test_every_loss_term_and_gradient(prompts, speed):
+def test_every_loss_term_and_gradient(prompts, speed, monkeypatch):
+    # Take the paths of the full size.
+    monkeypatch.setattr("cauvis_lit.layers.deformable._MOST_HELD", 0)
+    monkeypatch.setattr("cauvis_lit.layers.linear._HIDDEN_VALUES", 2**20)
     module, (images, targets, seed) = imported(prompts), batch(1)
     speed.apply(module.detector, "32-true")
     torch.manual_seed(seed)
@@ -87,16 +91,25 @@ def test_every_loss_term_and_gradient(prompts, speed):
         assert_sketch(gradient, RECORDED[prompts]["gradients"][name], 5e-3, name)
 
 
-def test_loss_follows_for_twenty_optimiser_steps():
+def test_loss_follows_for_twenty_optimiser_steps(monkeypatch):
+    # Where two proposals' scores differ by rounding alone, their queries swap, and runs drift apart
+    # by per cents: the published detector does so from itself. So its order is replayed here.
+    orders, topk = iter(RECORDED["tied"]["proposals"]), torch.Tensor.topk
+
+    def recorded_order(scores, count):
+        order = torch.tensor(next(orders))
+        assert torch.allclose(scores.gather(1, order), topk(scores, count).values, atol=0.02)
+        return SimpleNamespace(indices=order)
+
+    monkeypatch.setattr(torch.Tensor, "topk", recorded_order)
     module = imported("tied")
+    module.lr = 2e-5  # These random weights are less stable than pretrained ones.
     model, optimizer = Fabric(accelerator="cpu").setup(module, module.configure_optimizers())
     losses = [
         module.take_step(Step([batch(n)], epoch=0), model, optimizer)["loss"].item()
         for n in range(inputs.STEPS)
     ]
-    assert losses[:3] == pytest.approx(RECORDED["tied"]["steps"][:3], rel=1e-4)
-    # From then on, rounding swaps the ranks of some proposals, and the two runs drift apart.
-    assert losses == pytest.approx(RECORDED["tied"]["steps"], rel=0.02)
+    assert losses == pytest.approx(RECORDED["tied"]["steps"], rel=1e-3)
 
 
 def test_initial_weights_have_the_same_distributions():

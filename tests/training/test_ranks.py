@@ -36,10 +36,18 @@ def test_bf16_trains_and_validates_when_a_rank_has_no_boxes(data):
     assert (metrics["run_steps"], metrics["domains"]["foggy"]["images"]) == (10, 5)
 
 
-def test_one_rank_and_two_give_the_same_figures_on_an_odd_number_of_images(trained):
-    on_two_ranks("validate", "--ckpt_path", trained / "best.ckpt", "--out", ".")
-    one, two = read_json(trained / "metrics.json"), read_json(Path("metrics.json"))
-    assert one["mean_all"]["ap50"] > 0
+def test_one_rank_and_two_give_the_same_figures_on_an_odd_number_of_images(trained, data, cli):
+    # The barely trained model finds no true box, so some of its own detections become the truth.
+    words = "--ckpt_path", trained / "best.ckpt", "--data.root=data"
+    cli("predict", *words, "--source=data/clear/JPEGImages", "--out=found", "--threshold=0")
+    found = read_json(Path("found/detections.json"))
+    for number, file in enumerate(sorted(data.glob("clear/Annotations/*test*"))):
+        mine = [item for item in found if item["image"] == f"{file.stem}.jpg"][number::7]
+        file.write_text(annotation(*((item["label"], *item["box"]) for item in mine)))
+    cli("validate", *words, "--out=one")
+    on_two_ranks("validate", *words, "--out=two")
+    one, two = (read_json(Path(name, "metrics.json")) for name in ("one", "two"))
+    assert 0 < one["domains"]["clear"]["ap50"] < 1
     assert two["domains"] == one["domains"]
 
 
@@ -54,7 +62,13 @@ def test_one_rank_and_two_predict_the_same(trained, shapes, cli):
 
 def test_under_slurm_the_tasks_match_the_devices_or_one_task_starts_the_ranks(monkeypatch):
     options = Settings([str(TINY)], ["--trainer.devices=2"]).trainer_arguments()
-    for name, value in {"NTASKS": 1, "JOB_NAME": "job", "PROCID": 0, "LOCALID": 0, "NODEID": 0}.items():
+    for name, value in {
+        "NTASKS": 1,
+        "JOB_NAME": "job",
+        "PROCID": 0,
+        "LOCALID": 0,
+        "NODEID": 0,
+    }.items():
         monkeypatch.setenv(f"SLURM_{name}", str(value))
     assert not build_trainer(options, []).strategy.cluster_environment.creates_processes_externally
 

@@ -69,6 +69,8 @@ class FrozenViT(Backbone):
         adapt = self.adapter.bind(self.grid) if self.adapter else None
         # The tokens stay float32 under autocast: in bf16 the adapter's terms would round away.
         patches = self.vit.patch_embed(images).float()
+        assert self.vit.cls_token is not None
+        assert self.vit.pos_embed is not None
         x = torch.cat([self.vit.cls_token.expand(len(images), -1, -1), patches], 1)
         x = x + self.vit.pos_embed
         maps = []
@@ -121,8 +123,14 @@ def _empty_vit(name: str, image_size: int) -> VisionTransformer:
         raise UserError(f"model.backbone.name: timm has no model {name}")
     try:
         with torch.device("meta"):
-            shape = {"img_size": image_size, "patch_size": PATCH, "dynamic_img_size": False}
-            vit = timm.create_model(name, num_classes=0, weight_init="skip", **shape)
+            vit = timm.create_model(
+                name,
+                img_size=image_size,
+                patch_size=PATCH,
+                dynamic_img_size=False,
+                num_classes=0,
+                weight_init="skip",
+            )
             for path, module in list(vit.named_modules()):
                 if type(module) is nn.Linear:
                     has_bias = module.bias is not None

@@ -87,7 +87,8 @@ def fit(settings: Settings) -> bool:
 
 
 def _trainer_options(settings: Settings, run: Run, data: DetectionData) -> dict[str, Any]:
-    options = settings.trainer_arguments() | {"default_root_dir": run.folder}
+    options = settings.trainer_arguments()
+    options["default_root_dir"] = run.folder
     if options["logger"] in (None, True):
         options["logger"] = CSVLogger(run.folder, name="logs")
     require_positive("trainer", max_epochs=options["max_epochs"] or 0)

@@ -48,7 +48,7 @@ def _scene(random: np.random.Generator) -> tuple[Image.Image, list[_Shape]]:
         top = cell // 3 * cell_height + int(random.integers(cell_height - side))
         box = left, top, left + side, top + side
         kind = CLASSES[random.integers(len(CLASSES))]
-        colour = tuple(random.permutation([230, 30, random.integers(30, 230)]).tolist())
+        colour = tuple(random.permutation([230, 30, int(random.integers(30, 230))]).tolist())
         if kind == "triangle":
             draw.polygon([(left + side // 2, top), box[2:], (left, top + side)], colour, "black")
         else:
@@ -61,8 +61,8 @@ def _fog(image: Image.Image, random: np.random.Generator) -> Image.Image:
     """A veil that thickens towards the horizon, with blur and sensor noise."""
     pixels = np.asarray(image.filter(ImageFilter.GaussianBlur(1.5)), np.float32)
     veil = np.linspace(0.75, 0.5, _HEIGHT)[:, None, None]
-    pixels = (1 - veil) * pixels + veil * 205 + random.normal(0, 5, pixels.shape)
-    return Image.fromarray(pixels.clip(0, 255).astype(np.uint8))
+    veiled = (1 - veil) * pixels + veil * 205 + random.normal(0, 5, pixels.shape)
+    return Image.fromarray(veiled.clip(0, 255).astype(np.uint8))
 
 
 def _annotation(shapes: list[_Shape]) -> ET.ElementTree:

@@ -73,8 +73,11 @@ class Atlas:
         index = top.int().clamp_(min=-_MARGIN).clamp_(max=self.heights).mul_(self.down)
         index.add_(left.int().clamp_(min=-_MARGIN).clamp_(max=self.widths), alpha=self.right)
         index += self.origins + images * (self.height * self.down)
-        bags = (t.reshape(batch * queries * heads, -1) for t in (index, x - left, y - top, weights))
-        return bilinear_gather(table, *bags, self.right, self.down).view(batch, queries, -1)
+        index, x, y, weights = (
+            t.reshape(batch * queries * heads, -1) for t in (index, x - left, y - top, weights)
+        )
+        sums = bilinear_gather(table, index, x, y, weights, self.right, self.down)
+        return sums.view(batch, queries, -1)
 
 
 class _Paint(torch.autograd.Function):
@@ -146,4 +149,4 @@ class DeformableAttention(nn.Module):
             centred = offsets.add_(anchors[..., axis, None]).sub_(0.5)
             positions.append(torch.addcmul(cells.new_full((), -0.5), centred.add_(0.5), cells))
         weights = self.weights(queries).float().unflatten(-1, (self.heads, -1)).softmax(-1)
-        return atlas.sample(self.value(memory), *positions, weights.flatten(-2))
+        return atlas.sample(self.value(memory), positions[0], positions[1], weights.flatten(-2))

@@ -63,7 +63,8 @@ class LossMonitor(Callback):
                     f"step {step}: the {name.replace('_', ' ')} is {value}, not finite. The run "
                     "has stopped, and its checkpoints are as they were. A lower model.lr may help."
                 )
-        if trainer.log_every_n_steps and step % trainer.log_every_n_steps == 0:
+        every = trainer.log_every_n_steps  # type: ignore[attr-defined]
+        if every and step % every == 0:
             self._log(trainer, step)
 
     def _log(self, trainer: Trainer, step: int) -> None:

@@ -41,7 +41,8 @@ class Saver(Callback):
         for callback in trainer.callbacks:  # type: ignore[attr-defined]
             if callback.state_key in state["callbacks"]:
                 callback.load_state_dict(state["callbacks"][callback.state_key])
-        epochs, steps = trainer.fit_loop.epoch_progress.current, trainer.fit_loop.epoch_loop
+        epochs: Any = trainer.fit_loop.epoch_progress.current
+        steps = trainer.fit_loop.epoch_loop
         epochs.processed = epochs.completed = step // self.scorer.data.steps_per_epoch(trainer)
         steps.manual_optimization.optim_step_progress.total.completed = step
         steps._batches_that_stepped = step

@@ -125,7 +125,7 @@ class Settings:
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested settings by their keys on the command line."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in values.items():
         if isinstance(value, Mapping):
             flat |= flatten(value, prefix if key == "init_args" else f"{prefix}{key}.")

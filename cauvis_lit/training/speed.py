@@ -57,7 +57,8 @@ class Speed:
             if frozen and precision == "bf16-mixed":
                 module.to(torch.bfloat16)  # Autocast would do this anew in every pass.
             if self.checkpoint_activations and isinstance(module, Block | EncoderLayer):
-                module.forward = functools.partial(checkpoint, module.forward, use_reentrant=False)
+                again = functools.partial(checkpoint, module.forward, use_reentrant=False)
+                module.forward = again  # type: ignore[method-assign]
             # Layers of one kind share their compiled code, which keeps compiling short.
             if compiled and isinstance(module, Block | EncoderLayer | DecoderLayer):
                 module.compile(dynamic=False)

@@ -20,3 +20,9 @@ def require_not_negative(group: str, **settings: float) -> None:
     for name, value in settings.items():
         if not 0 <= value < float("inf"):
             raise UserError(f"{group}.{name}: {value} is not a number of 0 or more")
+
+
+def require_fraction(group: str, **settings: float) -> None:
+    for name, value in settings.items():
+        if not 0 <= value <= 1:
+            raise UserError(f"{group}.{name}: {value} is not from 0 to 1")

@@ -41,6 +41,10 @@ class Pyramid(Neck):
         for x, scale, project, norm in zip(
             maps, self.scales, self.projections, self.norms, strict=True
         ):
+            if min(x.shape[2:]) * scale < 1:
+                raise UserError(
+                    f"model.neck.scales: {scale} leaves no cell at this data.image_size"
+                )
             # The projection commutes with the resize, and costs a sixteenth before it.
             x = project(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2).float().contiguous()
             levels.append(norm(F.interpolate(x, scale_factor=scale, mode="bilinear")))

@@ -14,7 +14,7 @@ from lightning import Fabric
 from cauvis_lit.console import out
 from cauvis_lit.errors import UserError
 from cauvis_lit.structures import Step, Targets, TrainingBatch
-from cauvis_lit.training.hardware import build_fabric, hardware
+from cauvis_lit.training.hardware import build_fabric, precision_of
 from cauvis_lit.training.settings import Settings
 
 _BOXES = 14  # In each image: about the benchmark's mean.
@@ -27,7 +27,8 @@ def run(arguments: Namespace, overrides: list[str]) -> None:
     devices = ["--trainer.devices", str(arguments.devices)] if arguments.devices else []
     settings = Settings(arguments.config, ["--trainer.devices", "1", *overrides, *devices])
     data, options, speed = settings.data(), settings.trainer_arguments(), settings.speed()
-    fabric, precision = build_fabric(options), hardware(options)["precision"]
+    fabric = build_fabric(options)
+    precision = precision_of(fabric)
     module = settings.module(pretrained=False)  # Random weights take the same time.
     compiled = speed.apply(module.detector, precision)
     fabric.launch()

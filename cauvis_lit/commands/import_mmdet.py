@@ -1,6 +1,7 @@
 """`import-mmdet`: the authors' checkpoint as one of ours."""
 
 from argparse import Namespace
+from pathlib import Path
 
 import torch
 
@@ -17,8 +18,8 @@ def run(arguments: Namespace, overrides: list[str]) -> None:
     settings = Settings(arguments.config, overrides)
     settings.data()  # Checks the settings that the checkpoint will hold.
     theirs = read_mmdet(arguments.file)
-    if arguments.out.exists() and arguments.out.samefile(arguments.file):
-        raise UserError(f"{arguments.out}: --out would replace the file that is imported")
+    if not _may_replace(arguments.out):
+        raise UserError(f"{arguments.out}: --out would replace this, which is no earlier import")
     make_writable_folder(arguments.out.parent)
 
     # Their file holds the whole ViT, so nothing is downloaded. If the pretrained weights are at
@@ -39,3 +40,10 @@ def run(arguments: Namespace, overrides: list[str]) -> None:
     Checkpoint.of(detector, values, arguments.out).write()
     kept = "names its pretrained ViT" if backbone.borrowed else "holds the whole ViT"
     out.print(f"Wrote {arguments.out}, which {kept}.")
+
+
+def _may_replace(path: Path) -> bool:
+    try:
+        return not path.exists() or not path.stat().st_size or not Checkpoint.read(path).global_step
+    except UserError:
+        return False

@@ -1,27 +1,26 @@
 """`predict`: detect objects in images, draw them, and list them in `detections.json`."""
 
-import io
-import os
+import math
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from lightning import Fabric
 from torch.utils.data import Dataset
 
 from cauvis_lit.console import err, out, progress_bar
-from cauvis_lit.data.images import IMAGE_SUFFIXES, read_image
+from cauvis_lit.data.images import IMAGE_SUFFIXES, read_image, walk_images
 from cauvis_lit.data.loaders import default_workers, make_loader
 from cauvis_lit.data.sampler import cut
 from cauvis_lit.data.transforms import Pipeline
 from cauvis_lit.errors import UserError
 from cauvis_lit.evaluation.drawing import draw_detections
-from cauvis_lit.files import make_writable_folder, replacing, write_json
+from cauvis_lit.evaluation.pictures import may_replace, picture_path, save_picture
+from cauvis_lit.files import make_writable_folder, write_json
 from cauvis_lit.training.checkpoint import Checkpoint
-from cauvis_lit.training.hardware import build_fabric, hardware
+from cauvis_lit.training.hardware import build_fabric, precision_of
 from cauvis_lit.training.loading import restore_module, settings_of
 from cauvis_lit.training.ranks import gather
 from cauvis_lit.training.settings import Settings
@@ -42,16 +41,16 @@ def find_images(source: Path, folder: Path) -> dict[str, Path]:
     if not source.exists():
         raise UserError(f"{source}: no such file or folder")
     if source.is_dir():
-        paths = _walk(source, seen={folder.resolve()} - {source.resolve()})
+        paths = walk_images(source, skipped=folder)
         images = {path.relative_to(source).as_posix(): path for path in paths}
     else:
         images = {source.name: source}
     if not images:
         raise UserError(f"{source}: holds no images ({', '.join(sorted(IMAGE_SUFFIXES))})")
     originals = {path.resolve() for path in images.values()}
-    for name in images:
-        if (folder / name).resolve() in originals:
-            raise UserError(f"{folder / name}: --out would replace this image with its picture")
+    for path in (picture_path(folder, name) for name in images):
+        if path.resolve() in originals or not may_replace(path):
+            raise UserError(f"{path}: --out would replace this image with a picture of detections")
     return images
 
 
@@ -64,7 +63,7 @@ def predict(
     threshold: float,
 ) -> None:
     data, detector = settings.data(), restore_module(checkpoint, settings).detector.eval()
-    settings.speed().apply(detector, hardware(settings.trainer_arguments())["precision"])
+    settings.speed().apply(detector, precision_of(fabric))
     make_writable_folder(folder)
     fabric.launch()
     detector.to(fabric.device)
@@ -87,6 +86,8 @@ def predict(
             for (index, image), *row in zip(
                 originals.items(), *(part.tolist() for part in found), strict=True
             ):
+                if not math.isfinite(sum(row[1]) + sum(map(sum, row[0]))):
+                    raise UserError(f"{checkpoint.path}: its detections are not finite")
                 results[index] = kept = [
                     {
                         "image": names[index],
@@ -97,8 +98,9 @@ def predict(
                     for box, score, label in zip(*row, strict=True)
                     if score >= threshold
                 ]
-                _save_picture(image, kept, data.classes, folder / names[index])
-    results = gather(results)
+                picture = draw_detections(image, kept, data.classes)
+                save_picture(picture, picture_path(folder, names[index]))
+    results = gather(results) if fabric.world_size > 1 else results
     if fabric.is_global_zero:
         _finish([results[index] for index in sorted(results)], folder)
 
@@ -118,35 +120,6 @@ class _Readable(Dataset[Any]):
                 problems[index] = str(error)
         resized = [self.pipeline.resize(image) for image in originals.values()]
         return originals, torch.stack(resized) if resized else None, problems
-
-
-def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
-    """Follows links, but enters no folder twice, and passes over hidden files."""
-
-    def fail(error: OSError) -> None:
-        raise UserError(f"{error.filename}: {error.strerror}")
-
-    for parent, folders, files in os.walk(folder, onerror=fail, followlinks=True):
-        if (real := Path(parent).resolve()) in seen:
-            folders.clear()
-            continue
-        seen.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        paths = (Path(parent, name) for name in sorted(files) if not name.startswith("."))
-        yield from (path for path in paths if path.suffix.lower() in IMAGE_SUFFIXES)
-
-
-def _save_picture(
-    image: np.ndarray, detections: list[dict[str, Any]], classes: list[str], path: Path
-) -> None:
-    if path.suffix.lower() not in IMAGE_SUFFIXES:
-        path = path.with_name(f"{path.name}.jpg")
-    encoded = io.BytesIO()
-    encoded.name = path.name  # From which Pillow takes the format.
-    draw_detections(image, detections, classes).save(encoded, quality=90, compress_level=1)
-    make_writable_folder(path.parent)
-    with replacing(path) as file:
-        file.write(encoded.getbuffer())
 
 
 def _finish(results: list[list[dict[str, Any]] | str], folder: Path) -> None:

@@ -31,14 +31,14 @@ def run(arguments: Namespace, overrides: list[str]) -> None:
     scorer = Scorer(data)
     callbacks = [ProgressBar(options["enable_progress_bar"]), scorer]
     trainer = build_trainer(options | {"logger": False}, callbacks)
-    domains = data.domains
+    data.check_validation_limit(trainer)
     module = restore_module(checkpoint, settings)
     settings.speed().apply(module.detector, trainer.precision)
     # Not the run's own metrics.json, which these figures, perhaps of other data, would replace.
     folder = arguments.out or checkpoint.path.with_name(f"validate-{checkpoint.path.stem}")
     if trainer.is_global_zero:
         make_writable_folder(folder)
-        report_left_out(domains)
+        report_left_out(data.domains)
     score_all(trainer, module, scorer, checkpoint, folder / "metrics.json")
 
 
@@ -48,7 +48,7 @@ def score_all(
     scorer: Scorer,
     checkpoint: Checkpoint,
     path: Path,
-    **more: int,
+    **more: object,
 ) -> None:
     """Score the module, which holds the checkpoint's weights; print and write the figures."""
     if trainer.limit_val_batches == 0:
@@ -66,6 +66,10 @@ def report_left_out(splits: Mapping[str, Split]) -> None:
         if others := split.other_classes:
             kinds = ", ".join(f"{kind} ({count:,})" for kind, count in others.most_common(10))
             err.print(f"{name}: {others.total():,} boxes of other classes are left out: {kinds}")
+        if repeats := len(split) - len(np.unique(split.files)):
+            err.print(f"{name}: {repeats:,} images are listed again, and count each time")
+        if not len(split.truth.labels):
+            err.print(f"{name}: there are no boxes, so it has no figures and is in no mean")
         boxes = split.truth.boxes.clip(min=0)
         if empty := np.count_nonzero((boxes[:, 2:] <= boxes[:, :2]).any(1)):
             err.print(f"{name}: {empty:,} boxes have no area; training leaves such boxes out")

@@ -1,7 +1,9 @@
-"""Decoding images."""
+"""Finding and decoding images."""
 
 import io
+import os
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 
 import cv2
@@ -32,3 +34,20 @@ def read_image(path: Path) -> np.ndarray:
     if image is None:
         raise UserError(f"{path}: a damaged or cut-off image")
     return image
+
+
+def walk_images(folder: Path, skipped: Path) -> Iterator[Path]:
+    """The images at any depth, through links, but for hidden ones and a skipped subfolder's."""
+
+    def fail(error: OSError) -> None:
+        raise UserError(f"{error.filename}: {error.strerror}")
+
+    seen = {skipped.resolve()} - {folder.resolve()}
+    for parent, folders, files in os.walk(folder, onerror=fail, followlinks=True):
+        if (real := Path(parent).resolve()) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        paths = (Path(parent, name) for name in sorted(files) if not name.startswith("."))
+        yield from (path for path in paths if path.suffix.lower() in IMAGE_SUFFIXES)

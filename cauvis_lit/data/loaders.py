@@ -67,6 +67,8 @@ def default_workers(device: torch.device, ranks_on_node: int) -> int:
     """Enough to feed a GPU. A model on the CPU is slow enough to need few, and wants the cores."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     share = (cores or 1) // ranks_on_node
+    if os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1":  # Each task may have cores of its own.
+        share = int(os.environ.get("SLURM_CPUS_PER_TASK", share))
     return min(2, share // 8) if device.type == "cpu" else max(1, min(8, share - 1))
 
 

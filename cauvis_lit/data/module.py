@@ -14,7 +14,7 @@ from cauvis_lit.data.loaders import ImageBatches, TrainingSteps, default_workers
 from cauvis_lit.data.sampler import EpochPlan, deal_batches
 from cauvis_lit.data.split import Reader, Split
 from cauvis_lit.data.transforms import Pipeline
-from cauvis_lit.errors import UserError, require_not_negative, require_positive
+from cauvis_lit.errors import UserError, require_fraction, require_not_negative, require_positive
 
 
 class DetectionData(lightning.LightningDataModule):
@@ -56,8 +56,7 @@ class DetectionData(lightning.LightningDataModule):
         require_positive("data", device_batch_size=device_batch_size)
         require_not_negative("data", published_min_size=published_min_size)
         require_not_negative("data", num_workers=num_workers or 0)
-        if not 0 <= flip_probability <= 1:
-            raise UserError(f"data.flip_probability: {flip_probability} is not from 0 to 1")
+        require_fraction("data", flip_probability=flip_probability)
         if not classes or len({name.casefold() for name in classes}) < len(classes):
             raise UserError(f"data.classes: {classes} must name each class once")
         self.root, self.reader, self.classes = Path(root).expanduser(), reader, classes
@@ -67,7 +66,10 @@ class DetectionData(lightning.LightningDataModule):
 
     @cached_property
     def training_split(self) -> Split:
-        return self.reader.read_training(self._existing_root(), self.classes)
+        split = self.reader.read_training(self._existing_root(), self.classes)
+        if split.truth.difficult.all():
+            raise UserError(f"{split.folder}: the training images have no boxes to learn from")
+        return split
 
     @cached_property
     def domains(self) -> dict[str, Split]:
@@ -85,6 +87,13 @@ class DetectionData(lightning.LightningDataModule):
             raise UserError(
                 f"trainer.devices: {count} devices do not divide data.batch_size {self.batch_size}"
             )
+
+    def check_validation_limit(self, trainer: lightning.Trainer) -> None:
+        """Lightning would refuse this only when it gets there, perhaps after all the training."""
+        limit, ranks = trainer.limit_val_batches, trainer.num_devices * trainer.num_nodes
+        for name, split in self.domains.items():
+            if 0 < limit * len(deal_batches(len(split), self.device_batch_size, 0, ranks)) < 1:
+                raise UserError(f"trainer.limit_val_batches: {limit} of {name} is not one batch")
 
     def train_dataloader(self) -> DataLoader[Any]:
         """The steps that remain of the epoch, so that a resumed run goes on where it stopped."""

@@ -1,6 +1,7 @@
 """A split's images and boxes, and what a reader of a data format has to provide."""
 
 import hashlib
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -38,18 +39,20 @@ class Split:
         return digest.hexdigest()
 
 
-class Reader:
+class Reader(ABC):
     """Finds and reads the splits of a data format."""
 
     advice = ""
     """What to tell a user who lacks the data's folder."""
 
+    @abstractmethod
     def domain_names(self) -> list[str]:
         """The domains to score. The first is the source: the one that is trained on."""
-        raise NotImplementedError
 
+    @abstractmethod
     def read_training(self, root: Path, classes: Sequence[str]) -> Split:
-        raise NotImplementedError
+        """The images to train on, with their boxes of these classes."""
 
+    @abstractmethod
     def read_domain(self, root: Path, classes: Sequence[str], name: str) -> Split:
-        raise NotImplementedError
+        """The images on which a domain is scored."""

@@ -1,6 +1,6 @@
 """The figures of `metrics.json`: both protocols for each class and domain, and both means."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -34,7 +34,9 @@ def score_domain(
             "boxes": len(true.labels),
         }
     counts = {"images": images, "boxes": len(truth.labels)}
-    return _means(by_class.values()) | counts | {"classes": by_class}
+    # Where all boxes are ignored, the published protocol gives 0.
+    means = _means(by_class.values(), otherwise=0.0 if len(truth.labels) else None)
+    return means | counts | {"classes": by_class}
 
 
 def summarise(domains: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
@@ -43,11 +45,10 @@ def summarise(domains: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
     return {
         "domains": dict(domains),
         "mean_all": _means(domains.values()),
-        "mean_unseen": _means(unseen) if unseen else dict.fromkeys(METRICS),
+        "mean_unseen": _means(unseen),
     }
 
 
-def _means(rows: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
-    """With nothing to score the mean is 0, as in the published protocol."""
-    rows = list(rows)
-    return {key: fmean([r[key] for r in rows if r[key] is not None] or [0.0]) for key in METRICS}
+def _means(rows: Collection[Mapping[str, Any]], otherwise: float | None = None) -> dict[str, Any]:
+    columns = {key: [row[key] for row in rows if row[key] is not None] for key in METRICS}
+    return {key: fmean(values) if values else otherwise for key, values in columns.items()}

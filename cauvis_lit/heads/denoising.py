@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torchvision.ops import box_convert
 
-from cauvis_lit.errors import require_positive
+from cauvis_lit.errors import require_fraction, require_not_negative, require_positive
 from cauvis_lit.layers.boxes import inverse_sigmoid
 from cauvis_lit.structures import BACKGROUND, PADDING, Targets
 
@@ -49,6 +49,8 @@ class Denoiser(nn.Module):
     ) -> None:
         super().__init__()
         require_positive("model.head.denoiser", pairs=pairs)
+        require_fraction("model.head.denoiser", label_noise=label_noise)
+        require_not_negative("model.head.denoiser", box_noise=box_noise)
         self.pairs, self.label_noise, self.box_noise = pairs, label_noise, box_noise
         self.embedding = nn.Embedding(classes, dim)
 

@@ -150,9 +150,9 @@ class DINO(Head):
         def features(cells: Tensor, inside: Tensor) -> Tensor:
             return self.proposal_norm(self.proposal_projection(cells * inside).float())
 
-        with torch.no_grad():
-            scores = self.proposer.classify(features(memory, geometry.inside)).amax(-1)
-            best = scores.topk(len(self.content)).indices
+        # Not `no_grad`: autocast's cache could hand its casts of the weights on to the second call.
+        scores = self.proposer.classify(features(memory, geometry.inside)).detach().amax(-1)
+        best = scores.topk(len(self.content)).indices
         cells = memory.gather(1, best[..., None].expand(-1, -1, self.dim))
         chosen = features(cells, geometry.inside[best])
         boxes = self.proposer.refine(chosen, geometry.anchor_logits[best])

@@ -115,8 +115,8 @@ def _dots(grad: Tensor, table: Tensor, index: Tensor, shifts: tuple[int, ...]) -
 
 
 def _parts(index: Tensor) -> list[slice]:
-    """Runs of bags whose temporary tensors fit a processor's cache; on a GPU, all at once."""
-    size = 2**14 if index.is_cpu else len(index)
+    """Runs of bags whose temporary tensors fit a processor's cache, or a GPU's 32-bit grid."""
+    size = 2**14 if index.is_cpu else 2**25 // index.shape[1]
     return [slice(start, start + size) for start in range(0, len(index), size)]
 
 

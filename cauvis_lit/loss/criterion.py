@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from cauvis_lit.errors import require_not_negative
 from cauvis_lit.layers.boxes import generalized_iou
 from cauvis_lit.loss.focal import Focal
 from cauvis_lit.loss.matcher import HungarianMatcher
@@ -23,6 +24,12 @@ class SetLoss:
     giou_weight: float = 2.0
     focal: Focal = field(default_factory=Focal)
     matcher: HungarianMatcher = field(default_factory=HungarianMatcher)
+
+    def __post_init__(self) -> None:
+        weights = {f"{term}_weight": getattr(self, f"{term}_weight") for term in TERMS}
+        require_not_negative("model.loss", **weights)
+        require_not_negative("model.loss.focal", **vars(self.focal))
+        require_not_negative("model.loss.matcher", **vars(self.matcher))
 
     def __call__(
         self, predictions: Predictions, targets: Targets, positives: Mapping[str, Tensor]

@@ -44,6 +44,10 @@ def read_config(path: Path) -> dict[str, Any]:
     return content
 
 
+def as_yaml(values: dict[str, Any]) -> str:
+    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
+
+
 def check_size(content: Any, path: Path) -> None:
     """Aliases let a small file describe a huge or an endless tree."""
     level, count = [content], 0

@@ -26,7 +26,7 @@ _PRECISIONS = {
 }
 
 
-def hardware(arguments: Mapping[str, Any]) -> dict[str, Any]:
+def _hardware(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Those of the `trainer` settings that Fabric shares, with their defaults filled in."""
     chosen = {key: arguments[key] for key in ("accelerator", "devices", "num_nodes", "strategy")}
     if chosen["accelerator"] == "auto":
@@ -50,16 +50,20 @@ def build_trainer(arguments: Mapping[str, Any], callbacks: Sequence[Callback]) -
         "use_distributed_sampler": False,
     }
     with _explained():
-        trainer = lightning.Trainer(**{**arguments, **hardware(arguments), **ours})
-    _check_tasks(trainer.num_devices * trainer.num_nodes)
+        trainer = lightning.Trainer(**{**arguments, **_hardware(arguments), **ours})
+    _check_launch(trainer.num_devices, trainer.num_nodes)
     return trainer
 
 
 def build_fabric(arguments: Mapping[str, Any]) -> lightning.Fabric:
     with _explained():
-        fabric = lightning.Fabric(**hardware(arguments))
-    _check_tasks(len(getattr(fabric.strategy, "parallel_devices", [0])) * arguments["num_nodes"])
+        fabric = lightning.Fabric(**_hardware(arguments))
+    _check_launch(len(getattr(fabric.strategy, "parallel_devices", [0])), arguments["num_nodes"])
     return fabric
+
+
+def precision_of(fabric: lightning.Fabric) -> str:
+    return str(fabric.strategy.precision.precision)
 
 
 def _slurm_tasks() -> int:
@@ -78,11 +82,16 @@ def _environment() -> ClusterEnvironment:
         )
 
 
-def _check_tasks(devices: int) -> None:
-    if _slurm_tasks() not in (1, devices) and not TorchElasticEnvironment.detect():
+def _check_launch(devices: int, nodes: int) -> None:
+    if TorchElasticEnvironment.detect():
+        return
+    if nodes > 1 and _slurm_tasks() == 1 and "NODE_RANK" not in os.environ:
+        raise UserError(f"trainer.num_nodes: {nodes} nodes need srun, torchrun or NODE_RANK")
+    if _slurm_tasks() not in (1, devices * nodes):
         raise UserError(
-            f"trainer.devices: srun started {_slurm_tasks()} tasks for {devices} device(s); "
-            "make --ntasks-per-node equal trainer.devices, and --nodes equal trainer.num_nodes"
+            f"trainer.devices: srun started {_slurm_tasks()} tasks for {devices * nodes} "
+            "devices; make --ntasks-per-node equal trainer.devices, "
+            "and --nodes equal trainer.num_nodes"
         )
 
 

@@ -1,5 +1,6 @@
 """A run's folder: what is in it, who may write to it, and whether a command continues it."""
 
+import dataclasses
 import fcntl
 import json
 from collections.abc import Iterator, Mapping
@@ -8,12 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from cauvis_lit.errors import UserError
-from cauvis_lit.files import make_writable_folder
+from cauvis_lit.files import make_writable_folder, replacing
 from cauvis_lit.training.checkpoint import Checkpoint
+from cauvis_lit.training.config_files import as_yaml
 from cauvis_lit.training.settings import Settings, flatten
 
 RUNS = Path("checkpoints")
 
+_HEADING = "# Written by cauvis-lit fit, at each start of this run.\n"
 _FREE = {"data.root", "data.num_workers", "model.backbone.weights"}
 _FIXED_TRAINER = ("limit_train_batches", "limit_val_batches", "max_steps")
 
@@ -21,7 +24,7 @@ _FIXED_TRAINER = ("limit_train_batches", "limit_val_batches", "max_steps")
 class Run:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.config, self.metrics = folder / "config.yaml", folder / "metrics.json"
+        self.metrics = folder / "metrics.json"
         self.last, self.best = folder / "last.ckpt", folder / "best.ckpt"
 
     @classmethod
@@ -44,18 +47,37 @@ class Run:
 
     def checkpoint_to_resume(self) -> Checkpoint | None:
         if not self.last.exists():
+            if kept := [path for path in (self.best, self.metrics) if path.exists()]:
+                raise UserError(
+                    f"{kept[0]}: a new run would replace this, and there is no last.ckpt to go on "
+                    "from. Move it, or start anew with --trainer.default_root_dir DIR."
+                )
             return None
         checkpoint = Checkpoint.read(self.last)
         if checkpoint.training is None:
             raise UserError(f"{self.last}: it holds weights only, so no run can go on from it")
         return checkpoint
 
-    def final_metrics(self, step: int) -> dict[str, Any] | None:
-        """The figures of all domains, if the run was scored when it had taken this many steps."""
+    def ensure_best(self, last: Checkpoint) -> None:
+        """The first `best.ckpt` follows the first `last.ckpt`, so that no kill leaves it alone."""
+        if not self.best.exists():
+            dataclasses.replace(last, path=self.best, training=None).write()
+
+    def write_config(self, settings: Settings) -> None:
+        """Every setting, this folder among them. A user's own `config.yaml` here is left alone."""
+        values, path = settings.as_dict(), self.folder / "config.yaml"
+        values["trainer"]["default_root_dir"] = str(self.folder.absolute())
+        if path.is_file() and not path.read_bytes().startswith(_HEADING.encode()):
+            path = self.folder / "config.full.yaml"
+        with replacing(path) as file:
+            file.write((_HEADING + as_yaml(values)).encode())
+
+    def final_metrics(self, stamp: Mapping[str, Any]) -> dict[str, Any] | None:
+        """The figures of all domains, if they hold these entries, which say what was scored."""
         try:
             metrics = json.loads(self.metrics.read_bytes())
-            return metrics if metrics["run_steps"] == step else None
-        except (OSError, ValueError, KeyError, TypeError):
+            return metrics if stamp.items() <= metrics.items() else None
+        except (OSError, ValueError, AttributeError):
             return None
 
     def refuse_changes(self, before: Mapping[str, Any], now: Mapping[str, Any]) -> None:

@@ -49,7 +49,7 @@ class Saver(Callback):
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
-            self._score = self.scorer.source[_DECIDES]
+            self._score = self.scorer.source[_DECIDES] or 0.0
             if trainer.is_global_zero:
                 err.print(f"epoch {trainer.current_epoch + 1}  {_DECIDES} {100 * self._score:.1f}")
 
@@ -69,7 +69,7 @@ class Saver(Callback):
             raise UserError(
                 f"step {trainer.global_step}: the weights are not finite; none is saved"
             )
-        if is_best:
+        if is_best and self.run.last.exists():
             checkpoint.write()  # First, so that `last` never tells of a best that is not there.
         states = {c.state_key: c.state_dict() for c in trainer.callbacks}  # type: ignore[attr-defined]
         checkpoint.path, checkpoint.training = (
@@ -83,3 +83,4 @@ class Saver(Callback):
             },
         )
         checkpoint.write()
+        self.run.ensure_best(checkpoint)

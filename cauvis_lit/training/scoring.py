@@ -54,6 +54,7 @@ class Scorer(Callback):
             raise UserError(f"the detections in {broken[0]} are not finite: the model has diverged")
         self.metrics = summarise(domains)
         figures = {f"{name}/{key}": row[key] for name, row in domains.items() for key in METRICS}
+        figures = {key: value for key, value in figures.items() if value is not None}
         pl_module.log_dict(figures, logger=False)  # For callbacks that watch a figure.
         for logger in [] if trainer.sanity_checking else trainer.loggers:
             logger.log_metrics(figures, trainer.global_step)

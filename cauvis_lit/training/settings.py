@@ -10,11 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import lightning
-import yaml
 from jsonargparse import ArgumentParser, Namespace
 
 from cauvis_lit.data import DetectionData
-from cauvis_lit.errors import UserError, first_line
+from cauvis_lit.errors import UserError
 from cauvis_lit.training.checkpoint import Checkpoint
 from cauvis_lit.training.config_files import find_config, read_config
 from cauvis_lit.training.module import DetectionModule
@@ -31,6 +30,8 @@ _NOT_SETTINGS: set[str | int] = {
     "gradient_clip_val",
     "limit_predict_batches",
     "limit_test_batches",
+    "min_epochs",
+    "min_steps",
     "model_registry",
     "overfit_batches",
     "plugins",
@@ -92,9 +93,6 @@ class Settings:
                 group[key] = str(Path(group[key]).expanduser().absolute())
         return values
 
-    def as_yaml(self) -> str:
-        return yaml.safe_dump(self.as_dict(), sort_keys=False, allow_unicode=True)
-
     def data(self) -> DetectionData:
         return DetectionData(**self._arguments("data"), seed=self.seed)
 
@@ -115,7 +113,8 @@ class Settings:
         return self._arguments("trainer")
 
     def _arguments(self, group: str) -> dict[str, Any]:
-        built = self._parser.instantiate(Namespace({group: self._values[group].clone()}))
+        with _explained(f"{group}: "):
+            built = self._parser.instantiate(Namespace({group: self._values[group].clone()}))
         return dict(vars(built[group]))
 
     def _unknown_keys(self) -> list[str]:
@@ -151,21 +150,27 @@ def _make_parser() -> ArgumentParser:
 
 @contextmanager
 def _explained(where: str) -> Iterator[None]:
-    """Cut jsonargparse's account of every type that it tried down to the key and the cause."""
     try:
         yield
-    except (argparse.ArgumentError, TypeError) as error:
-        text = str(error)
-        keys = re.findall(r'Parser key "([^"]+)"', text)
-        if found := re.search(r"(?:[Oo]ption '|unrecognized arguments: -*)([^'\s=]+)", text):
-            keys += [*re.findall(r"Group '([^']+)'", text), found[1]]
-            cause = "no such key"
-        elif found := re.search(
-            r"Expected (?:a|an) (.+?)\. Got value: (.*?)(\. Got .*)?$", text, re.M
-        ):
-            cause = f"{found[2]!r} is not a valid {re.sub('<class .|.>', '', found[1])}"
-        elif found := re.search(r"(?:Errors:\s+- |\":\s+)(?!.*Parser key)(.+)", text):
-            cause = found[1].partition(". Got value")[0].rpartition("callable class: ")[2]
-        else:
-            cause = first_line(error)
-        raise UserError(f"{where}{'.'.join(keys)}{': ' if keys else ''}{cause}") from error
+    except (argparse.ArgumentError, ImportError, TypeError, ValueError) as error:
+        raise UserError(where + _key_and_cause(str(error))) from error
+
+
+def _key_and_cause(account: str) -> str:
+    """Cut down jsonargparse's account of every type that it tried."""
+    keys = re.findall(r'Parser key "([^"]+)"', account)
+    if found := re.search(r"(?:[Oo]ption '|unrecognized arguments: -*)([^'\s=]+)", account):
+        keys += [*re.findall(r"Group '([^']+)'", account), found[1]]
+        cause = "no such key"
+    else:
+        lines = [
+            re.sub(r"^Type .*callable class: |\. Got value: (Namespace|{).*", "", line.strip(" -"))
+            for line in account.splitlines()
+        ]
+        framing = r"Parser key|Does not validate|Subtypes:|Errors:|Given value|Problem with given"
+        causes = [line for line in lines if line and not re.match(framing, line)]
+        # What a class said is worth more than which other types the value does not have.
+        cause = min(causes or [account], key=lambda line: line.startswith("Expected a <class"))
+        if found := re.fullmatch(r"Expected a <class '(\w+)'>\. Got value: (.*)", cause):
+            cause = f"{found[2]!r} is not a valid {found[1]}"
+    return f"{'.'.join(keys)}: {cause}" if keys else cause

@@ -36,3 +36,12 @@ def test_the_demo_learns_scores_and_draws(cli):
     [metrics] = Path().rglob("metrics.json")
     assert read_json(metrics)["domains"]["clear"]["ap50"] > 0.2
     assert len(list(Path("cauvis-demo/detections").glob("*.jpg"))) == 8
+
+
+def test_the_demo_draws_after_training_on_two_ranks_in_bf16():
+    vit = "--model.backbone.name=test_vit", "--model.backbone.pretrained=false"
+    hardware = "--trainer.accelerator=cpu", "--trainer.devices=2", "--trainer.precision=bf16-mixed"
+    short = "--model.backbone.taps=[0, 1, 2]", "--trainer.max_steps=1"
+    result = in_new_process("demo", *vit, *hardware, *short)
+    assert result.returncode == 0, result.stderr
+    assert Path("cauvis-demo/detections/detections.json").exists()

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import Timer
 
 from cauvis_lit.data import loaders
 from cauvis_lit.evaluation.scores import METRICS
@@ -57,15 +56,54 @@ def test_more_epochs_give_the_weights_of_an_unbroken_run(trained, data, cli):
     assert read_json(RUN / "metrics.json") == read_json(trained / "metrics.json")
 
 
-def test_a_run_that_is_out_of_time_goes_on_from_the_same_step(trained, data, cli, monkeypatch):
-    def one_step(self, trainer, *_):
-        trainer.should_stop = True
-
-    monkeypatch.setattr(Timer, "on_train_batch_end", one_step)
+def test_a_run_that_is_out_of_time_goes_on_from_the_same_step(trained, data, cli):
+    words = *FIT, "--trainer.max_time=00:00:00:00"
     for step in range(1, 6):
-        assert f"Out of time at step {step}" in cli(*FIT, "--trainer.max_time=00:01:00:00").out
-    cli(*FIT)
+        printed = cli(*words)
+        assert f"Out of time at step {step}" in printed.out
+        assert ("ap50_published" in printed.err) == (step == 3)
+    cli(*words)
     assert_same_weights(RUN, trained)
+    assert read_json(RUN / "metrics.json") == read_json(trained / "metrics.json")
+
+
+@pytest.mark.parametrize("word", ["--trainer.check_val_every_n_epoch=2", "--trainer.max_steps=7"])
+def test_the_last_step_can_always_become_the_best(word, data, cli, monkeypatch):
+    rising = property(lambda self: {"ap50_published": self.data.trainer.global_step / 100})
+    monkeypatch.setattr(Scorer, "source", rising)
+    cli(*FIT, "--trainer.max_epochs=3", word)
+    metrics = read_json(RUN / "metrics.json")
+    assert metrics["checkpoint_step"] == metrics["run_steps"] > 6
+
+
+def test_a_run_without_its_last_checkpoint_is_not_replaced(trained, data, cli):
+    (shutil.copytree(trained, RUN) / "last.ckpt").unlink()
+    before = contents(RUN)
+    cli(*FIT, error="best.ckpt: a new run would replace this")
+    assert contents(RUN) == before
+
+
+def test_a_runs_config_leads_back_to_it_and_a_users_own_is_kept(data, cli):
+    RUN.mkdir(parents=True)
+    shutil.copy(TINY, RUN / "config.yaml")
+    cli(*FIT, "--trainer.max_steps=1")
+    assert (RUN / "config.yaml").read_text() == TINY.read_text()
+    assert "is finished" in cli("fit", "--config", RUN / "config.full.yaml").out
+
+
+def test_a_changed_unseen_domain_is_scored_again_and_needs_boxes_to_count(trained, data, cli):
+    shutil.copytree(trained, RUN)
+    for file in data.glob("foggy/Annotations/*"):
+        file.write_text(annotation())
+    assert "foggy: there are no boxes" in cli(*FIT).err
+    metrics = read_json(RUN / "metrics.json")
+    assert metrics["domains"]["foggy"]["map"] is metrics["mean_unseen"]["map"] is None
+
+
+def test_training_images_without_any_box_are_refused(data, cli):
+    for file in data.glob("clear/Annotations/*train*"):
+        file.write_text(annotation())
+    cli(*FIT, error="have no boxes to learn from")
 
 
 def test_a_run_that_was_stopped_while_scoring_is_scored(trained, data, cli):

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
+from cauvis_lit.training.checkpoint import Checkpoint
 from tests.helpers import read_json
 
 
@@ -45,8 +46,27 @@ def test_pictures_never_replace_the_images_or_become_input(predict):
     predict("--source=photos", "--out=photos", error="would replace this image")
     predict("--source=photos/a b.JPG", "--out=photos", error="would replace this image")
     assert Path("photos/a b.JPG").read_bytes() == before
+    shutil.copy("photos/more/wide.png", "photos/more/a b.JPG")
+    predict("--source=photos", "--out=photos/more", error="would replace this image")
+    Path("photos/more/a b.JPG").unlink()
     for _ in range(2):
         assert "in 2 image(s)" in predict("--source=photos", "--out=photos/out").out
+
+
+@pytest.mark.parametrize("suffix", ["bmp", "jpeg", "tif", "webp"])
+def test_an_earlier_picture_of_any_format_is_replaced(predict, suffix):
+    Image.open("photos/a b.JPG").save(f"a.{suffix}")
+    for _ in range(2):
+        predict(f"--source=a.{suffix}", "--out=out")
+    assert len(list(Path("out").glob("a.*"))) == 1
+
+
+def test_weights_that_are_not_finite_are_an_error(predict, trained):
+    checkpoint = Checkpoint.read(trained / "best.ckpt")
+    checkpoint.path = Path("nan.ckpt")
+    checkpoint.state_dict["head.content"].fill_(float("nan"))
+    checkpoint.write()
+    predict("--ckpt_path=nan.ckpt", "--source=photos", "--out=out", error="are not finite")
 
 
 def test_a_bad_image_is_named_and_the_others_are_kept(predict):

@@ -5,6 +5,7 @@ import pytest
 
 from cauvis_lit.errors import UserError
 from cauvis_lit.training.checkpoint import Checkpoint
+from cauvis_lit.training.config_files import as_yaml
 from cauvis_lit.training.loading import settings_of
 from cauvis_lit.training.settings import Settings, flatten
 from tests.helpers import TINY
@@ -44,7 +45,7 @@ def test_the_packaged_configs_differ_in_size_alone():
 
 def test_written_settings_read_back_the_same():
     settings = Settings(["sdgod"], ["--model.backbone.adapter=null", "--trainer.devices=2"])
-    Path("config.yaml").write_text(settings.as_yaml())
+    Path("config.yaml").write_text(as_yaml(settings.as_dict()))
     assert Settings(["config.yaml"]).as_dict() == settings.as_dict()
 
 
@@ -95,6 +96,16 @@ def test_a_bad_config_is_named_with_its_cause(text, message):
         ("--trainer.precision=16-mixed", "trainer.precision: 16-mixed is not offered"),
         ("--trainer.devices=3", "3 devices do not divide data.batch_size 4"),
         ("--trainer.accelerator=abacus", "trainer: "),
+        ("--trainer.limit_val_batches=0.1", "0.1 of clear is not one batch"),
+        ("--trainer.check_val_every_n_epoch=0", "0 is not a number above 0"),
+        ("--trainer.max_time=soon", "trainer.max_time: soon is not"),
+        ("--trainer.num_nodes=2", "2 nodes need srun"),
+        ("--trainer.callbacks=absent.Callback", "No module named 'absent'"),
+        ("--trainer.callbacks=EarlyStopping", "monitor"),
+        ("--data.reader=cauvis_lit.data.Voc", "has no attribute 'Voc'"),
+        ("--data.reader=cauvis_lit.data.Reader", "abstract"),
+        ("--model.loss.l1_weight=-5", "model.loss.l1_weight: -5.0 is not"),
+        ("--model.head.denoiser.label_noise=7", "7.0 is not from 0 to 1"),
         ("--data.root=absent", "absent: no such folder"),
     ],
 )

@@ -28,11 +28,14 @@ def find_config(name: str) -> Path:
 
 
 def read_config(path: Path) -> dict[str, Any]:
+    text = read_bytes(path, 1)
     try:
-        content = yaml.load(read_bytes(path, 1), _Loader)
+        content = yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         hint = " (indent with spaces, not tabs)" if "'\\t'" in str(error.problem) else ""
+        if "\N{NO-BREAK SPACE}".encode() in text:
+            hint = " (the file has no-break spaces; replace them with plain ones)"
         raise UserError(f"{path}: line {line}: {error.problem}{hint}") from error
     except yaml.reader.ReaderError as error:
         raise UserError(f"{path}: not UTF-8 text; save it as UTF-8") from error
@@ -41,7 +44,7 @@ def read_config(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise UserError(f"{path}: not a config: it should hold keys such as model and data")
     check_size(content, path)
-    return content
+    return {key: value for key, value in content.items() if value is not None}  # Empty groups.
 
 
 def as_yaml(values: dict[str, Any]) -> str:

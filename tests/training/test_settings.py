@@ -55,6 +55,11 @@ def test_a_config_saved_on_windows(encoding):
     assert values(["a.yaml"]) == values([TINY])
 
 
+def test_a_group_without_keys_changes_nothing():
+    Path("a.yaml").write_text("trainer:\n  # max_epochs: 1\n")
+    assert values([TINY, "a.yaml"]) == values([TINY])
+
+
 BOMB = "a: &0 [1]\n" + "".join(f"k{n}: &{n + 1} [{f'*{n},' * 9}]\n" for n in range(12))
 
 
@@ -71,10 +76,11 @@ BOMB = "a: &0 [1]\n" + "".join(f"k{n}: &{n + 1} [{f'*{n},' * 9}]\n" for n in ran
         ("data:\n\troot: a", "line 2: found character '\\t'"),
         ("data: !!python/object/apply:os.getcwd []", "line 1: could not determine a constructor"),
         ("", "not a config"),
+        ("a:\xa01\nb: 2", "line 2: mapping values are not allowed here (the file has no-break"),
         ("a: &a [*a]", "over the limit"),
         (BOMB, "over the limit"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_a_bad_config_is_named_with_its_cause(text, message):
     Path("bad.yaml").write_text(text)

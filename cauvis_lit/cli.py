@@ -44,8 +44,10 @@ def main(words: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
-    except SystemExit as stop:
-        return 143 if stop.code is None else int(stop.code)  # After SIGTERM, Lightning gives none.
+    except SystemExit as stop:  # Lightning exits with 1 after Ctrl-C, and with 0 after SIGTERM.
+        if isinstance(stop.__context__, KeyboardInterrupt):
+            return 130
+        return 143 if stop.code is None else int(stop.code)
     return 0
 
 

@@ -1,6 +1,5 @@
 """`fit`: train, or go on training, and then score every domain."""
 
-import math
 from argparse import Namespace
 from contextlib import nullcontext
 from typing import Any
@@ -104,6 +103,5 @@ def _trainer_options(settings: Settings, run: Run, data: DetectionData) -> dict[
             raise UserError(f"trainer.{key}: 0 leaves nothing to train")
     if isinstance(share := options["limit_train_batches"], float) and share <= 1:
         # As a count, since a resumed epoch's loader is shorter than a whole one.
-        steps = math.ceil(len(data.training_split) / data.batch_size)
-        options["limit_train_batches"] = max(1, int(share * steps))
+        options["limit_train_batches"] = max(1, int(share * data.steps_over_all_images))
     return options

@@ -1,6 +1,5 @@
 """`predict`: detect objects in images, draw them, and list them in `detections.json`."""
 
-import math
 from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
@@ -83,11 +82,11 @@ def predict(
                 continue
             sizes = torch.tensor([image.shape[1::-1] for image in originals.values()])
             found = detector.detect(resized.to(device, non_blocking=True), sizes.to(device))
+            if not (found.boxes.isfinite().all() and found.scores.isfinite().all()):
+                raise UserError(f"{checkpoint.path}: its detections are not finite")
             for (index, image), *row in zip(
                 originals.items(), *(part.tolist() for part in found), strict=True
             ):
-                if not math.isfinite(sum(row[1]) + sum(map(sum, row[0]))):
-                    raise UserError(f"{checkpoint.path}: its detections are not finite")
                 results[index] = kept = [
                     {
                         "image": names[index],

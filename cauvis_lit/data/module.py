@@ -77,9 +77,12 @@ class DetectionData(lightning.LightningDataModule):
         root, names = self._existing_root(), self.reader.domain_names()
         return {name: self.reader.read_domain(root, self.classes, name) for name in names}
 
+    @property
+    def steps_over_all_images(self) -> int:
+        return math.ceil(len(self.training_split) / self.batch_size)
+
     def steps_per_epoch(self, trainer: lightning.Trainer) -> int:
-        steps = math.ceil(len(self.training_split) / self.batch_size)
-        limit = trainer.limit_train_batches
+        steps, limit = self.steps_over_all_images, trainer.limit_train_batches
         return min(steps, limit) if isinstance(limit, int) else steps
 
     def check_devices(self, count: int) -> None:

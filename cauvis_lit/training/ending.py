@@ -23,15 +23,15 @@ class Ending(Callback):
             self._timer = Timer(max_time, verbose=False)
         except Exception as error:  # Lightning's own type, or any of `timedelta`'s.
             raise UserError(f'trainer.max_time: {max_time} is not "DD:HH:MM:SS"') from error
-        self._limited = max_time is not None
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._timer.on_train_start(trainer, pl_module)
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        left = self._timer.time_remaining()  # None without a limit.
         if trainer.global_step == total_steps(trainer, self.data):
             trainer.should_stop, trainer.check_val_every_n_epoch = True, 1
-        elif self._limited and trainer.strategy.broadcast((self._timer.time_remaining() or 0) <= 0):
+        elif left is not None and trainer.strategy.broadcast(left <= 0):
             trainer.should_stop = self.out_of_time = True
             if trainer.global_step % self.data.steps_per_epoch(trainer):
                 trainer.limit_val_batches = 0  # Lightning validates whenever it is told to stop.

@@ -5,10 +5,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from cauvis_lit.data.images import read_image
+from cauvis_lit.data.mosaic import Mosaics
 from cauvis_lit.data.sampler import Share, derive_seed
 from cauvis_lit.data.split import Split
 from cauvis_lit.data.transforms import Pipeline
@@ -19,24 +22,29 @@ from cauvis_lit.structures import ImageBatch, Step, Targets, TrainingBatch
 class TrainingSteps(Dataset[Step]):
     """Each sample's randomness comes from the run's seed, the epoch and the image's index."""
 
-    def __init__(self, split: Split, pipeline: Pipeline, seed: int) -> None:
-        self.split, self.pipeline, self.seed = split, pipeline, seed
+    def __init__(self, split: Split, pipeline: Pipeline, seed: int, mosaic: float = 0.0) -> None:
+        self.split, self.pipeline, self.seed, self.mosaic = split, pipeline, seed, mosaic
+        self.mosaics = Mosaics(split, pipeline.resized_shape) if mosaic else None
 
     def __getitem__(self, share: Share) -> Step:
         batches = [self._batch(indices, share.epoch) for indices in share.batches]
         return Step(batches, share.epoch, share.idle)
 
     def _batch(self, indices: list[int], epoch: int) -> TrainingBatch:
-        samples = []
-        for index in indices:
-            truth = self.split.boxes_of(index)
-            truth = truth.take(~truth.difficult)
-            image, seed = read_image(self.split.path(index)), derive_seed(self.seed, epoch, index)
-            samples.append(self.pipeline.augment(image, truth.boxes, truth.labels, seed))
+        samples = [self._sample(index, derive_seed(self.seed, epoch, index)) for index in indices]
         images, boxes, labels = zip(*samples, strict=True)
         seed = derive_seed(self.seed, epoch, indices[0], 1)
         pixels, extents = self.pipeline.stack(images)
         return TrainingBatch(pixels, Targets.pad(labels, boxes), seed, extents)
+
+    def _sample(self, index: int, seed: int) -> tuple[Tensor, Tensor, Tensor]:
+        random = np.random.default_rng([seed, 2])  # Not a stream of the pipeline's.
+        if self.mosaics and random.random() < self.mosaic:
+            return self.pipeline.augment(*self.mosaics.draw(random), seed)
+        truth = self.split.boxes_of(index)
+        truth = truth.take(~truth.difficult)
+        image = read_image(self.split.path(index))
+        return self.pipeline.augment(image, truth.boxes, truth.labels, seed)
 
 
 class ImageBatches(Dataset[ImageBatch]):

@@ -44,6 +44,8 @@ class DetectionData(lightning.LightningDataModule):
             `longest_side` the shorter side is drawn from 0.6 to 1 times `image_size`.
         domains: Further domains to score: each one's name and the folder of its export.
         photometric: How often a training image gets other light, contrast, blur and noise.
+        mosaic: How often a training image gives way to four windows onto others, around boxes
+            that favour rare classes.
     """
 
     trainer: lightning.Trainer
@@ -67,6 +69,7 @@ class DetectionData(lightning.LightningDataModule):
         multi_scale: bool = False,
         domains: dict[str, str] | None = None,
         photometric: float = 0.0,
+        mosaic: float = 0.0,
     ) -> None:
         super().__init__()
         require_positive("data", image_size=image_size, batch_size=batch_size)
@@ -74,12 +77,13 @@ class DetectionData(lightning.LightningDataModule):
         require_not_negative("data", published_min_size=published_min_size)
         require_not_negative("data", num_workers=num_workers or 0)
         require_fraction("data", flip_probability=flip_probability, photometric=photometric)
+        require_fraction("data", mosaic=mosaic)
         if longest_side is not None and longest_side < image_size:
             raise UserError(f"data.longest_side: {longest_side} is under image_size, {image_size}")
         self._classes = None if classes is None else _class_list(classes)
         self.root, self.reader = Path(root).expanduser() if root else None, reader
         self.added = {name: Path(folder).expanduser() for name, folder in (domains or {}).items()}
-        self.image_size = image_size
+        self.image_size, self.mosaic = image_size, mosaic
         self.pipeline = Pipeline(
             image_size, flip_probability, longest_side, multi_scale, photometric
         )
@@ -210,7 +214,7 @@ class DetectionData(lightning.LightningDataModule):
         return make_loader(dataset, plan, workers, device)
 
     def _steps(self) -> TrainingSteps:
-        return TrainingSteps(self.training_split, self.pipeline, self.seed)
+        return TrainingSteps(self.training_split, self.pipeline, self.seed, self.mosaic)
 
 
 def _class_list(given: list[str | int] | str) -> list[str]:

@@ -1,0 +1,67 @@
+"""Mosaics: one training image made of four windows onto others, each around a box."""
+
+from collections.abc import Callable
+from itertools import pairwise, product
+
+import cv2
+import numpy as np
+
+from cauvis_lit.data.images import read_image
+from cauvis_lit.data.split import Split
+from cauvis_lit.structures import TrueBoxes
+
+_ZOOMS = 0.75, 1.5  # Of a window, against its image resized as usual.
+_BALANCE = 0.25  # A class's share of the windows goes with this power of its number of boxes.
+_LEAST_VISIBLE = 0.3  # A box of which a window shows less is dropped.
+
+
+class Mosaics:
+    """Objects keep about their usual size, and those of rare classes are shown more often.
+
+    Args:
+        split: The images to draw from.
+        resized_shape: From an image's height and width to those at which the detector sees it.
+    """
+
+    def __init__(self, split: Split, resized_shape: Callable[[int, int], tuple[int, ...]]) -> None:
+        self.split, self.resized_shape = split, resized_shape
+        self.boxes = split.truth.take(~split.truth.difficult)
+        counts = np.bincount(self.boxes.labels)[self.boxes.labels]
+        self.cumulative = np.cumsum(counts ** (_BALANCE - 1))
+
+    def draw(self, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """An image [h, w, 3], its boxes as xyxy pixels, and their labels."""
+        rows = np.searchsorted(self.cumulative, random.uniform(0, self.cumulative[-1], 4))
+        images = [read_image(self.split.path(index)) for index in self.boxes.images[rows]]
+        shape = self.resized_shape(*images[0].shape[:2])
+        canvas, boxes, labels = np.zeros((*shape, 3), np.uint8), [], []
+        cuts = [pairwise([0, round(side * random.uniform(0.35, 0.65)), side]) for side in shape]
+        for row, image, ((top, bottom), (left, right)) in zip(
+            rows, images, product(*cuts), strict=True
+        ):
+            if (tile := canvas[top:bottom, left:right]).size:
+                shown = self._fill(tile, image, row, random)
+                boxes.append(shown.boxes + np.float32([left, top, left, top]))
+                labels.append(shown.labels)
+        return canvas, np.concatenate(boxes), np.concatenate(labels)
+
+    def _fill(
+        self, tile: np.ndarray, image: np.ndarray, row: int, random: np.random.Generator
+    ) -> TrueBoxes:
+        """Paint a window around one box onto the tile, and give the boxes in the tile's pixels."""
+        whole, sides = np.array(image.shape[1::-1]), np.array(tile.shape[1::-1])
+        low, high = self.boxes.boxes[row].reshape(2, 2).clip(0, whole)
+        zoom = np.exp(random.uniform(*np.log(_ZOOMS)))
+        window = sides * whole / self.resized_shape(*image.shape[:2])[::-1] / zoom
+        window *= max(1, *(high - low) / window)  # A large object is shrunk to fit.
+        window = np.ceil(window).astype(int).clip(1, whole)
+        corner = (low - random.random(2) * (window - (high - low))).astype(int)
+        left, top = corner = corner.clip(0, whole - window)
+        tile[:] = cv2.resize(image[top : top + window[1], left : left + window[0]], sides)
+
+        truth = self.split.boxes_of(self.boxes.images[row])
+        moved = (truth.boxes.reshape(-1, 2, 2).clip(0, whole) - corner) * (sides / window)
+        inside = moved.clip(0, sides)
+        visible, area = (np.diff(corners, axis=1).prod((1, 2)) for corners in (inside, moved))
+        kept = (visible > _LEAST_VISIBLE * area) & ~truth.difficult
+        return truth._replace(boxes=inside.reshape(-1, 4).astype(np.float32)).take(kept)

@@ -97,6 +97,8 @@ def words_for(data, epochs):
         f"--trainer.max_epochs={epochs}",
         "--trainer.log_every_n_steps=2",
         "--model.average_decay=0.9",
+        "--model.muon=true",
+        "--data.mosaic=0.5",
     )
 
 

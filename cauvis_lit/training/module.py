@@ -19,6 +19,7 @@ from cauvis_lit.heads import Head
 from cauvis_lit.loss import SetLoss
 from cauvis_lit.loss.criterion import TERMS
 from cauvis_lit.structures import Detections, ImageBatch, Step, Targets
+from cauvis_lit.training.muon import MuonAdamW, hidden_matrices
 from cauvis_lit.training.ranks import count_ranks, sum_over_ranks
 
 
@@ -42,6 +43,7 @@ class DetectionModule(lightning.LightningModule):
         average_decay: Above 0, a moving average of the weights is scored and saved; it keeps this
             share of itself in each step.
         warmup_steps: Over this many first steps the rate rises from 0.
+        muon: Whether Muon, and not AdamW, moves the hidden linear layers of the neck and the head.
     """
 
     def __init__(
@@ -59,6 +61,7 @@ class DetectionModule(lightning.LightningModule):
         lr_drop_epochs: Sequence[int] = (11,),
         average_decay: float = 0.0,
         warmup_steps: int = 0,
+        muon: bool = False,
     ) -> None:
         super().__init__()
         require_positive("model", lr=lr, clip_norm=clip_norm)
@@ -73,7 +76,7 @@ class DetectionModule(lightning.LightningModule):
         self.loss, self.lr, self.backbone_lr_scale = loss, lr, backbone_lr_scale
         self.weight_decay, self.clip_norm = weight_decay, clip_norm
         self.lr_drop_epochs, self.average_decay = lr_drop_epochs, average_decay
-        self.warmup_steps = warmup_steps
+        self.warmup_steps, self.muon = warmup_steps, muon
         self.automatic_optimization = False
         # Every rank loads the frozen weights for itself; they need not cross the network.
         constant = [name for name, p in self.named_parameters() if not p.requires_grad]
@@ -94,12 +97,16 @@ class DetectionModule(lightning.LightningModule):
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         backbone = [p for p in self.detector.backbone.parameters() if p.requires_grad]
-        rest = [*self.detector.neck.parameters(), *self.detector.head.parameters()]
+        parts = nn.ModuleList([self.detector.neck, self.detector.head])
+        hidden = {id(weight): weight for weight in hidden_matrices(parts) if self.muon}
+        rest = [p for p in parts.parameters() if id(p) not in hidden]
         groups: list[dict[str, Any]] = [
             {"params": rest, "lr_scale": 1.0},
             {"params": backbone, "lr_scale": self.backbone_lr_scale},
         ]
-        return torch.optim.AdamW(groups, self.lr, weight_decay=self.weight_decay, fused=True)
+        if self.muon:
+            groups.append({"params": list(hidden.values()), "lr_scale": 1.0, "muon": True})
+        return MuonAdamW(groups, self.lr, weight_decay=self.weight_decay, fused=True)
 
     def training_step(self, step: Step, _: int) -> dict[str, Tensor] | None:
         if not step.batches:

@@ -26,9 +26,7 @@ class Pyramid(Neck):
         super().__init__()
         if len(scales) != len(channels):
             raise UserError(f"model.neck.scales: {len(scales)} scales for {len(channels)} taps")
-        require_positive("model.neck", dim=dim, scales=min(scales))
-        if dim % 32:
-            raise UserError(f"model.neck.dim: {dim} is not a multiple of 32")
+        _check_sizes(dim, scales)
         self.scales = tuple(scales)
         self.channels = [dim] * len(channels)
         self.projections = nn.ModuleList(Linear(width, dim, bias=False) for width in channels)
@@ -67,9 +65,7 @@ class SubPatch(Neck):
         self, channels: Sequence[int], dim: int = 256, scales: Sequence[int] = (2, 1)
     ) -> None:
         super().__init__()
-        require_positive("model.neck", dim=dim, scales=min(scales, default=0))
-        if dim % 32:
-            raise UserError(f"model.neck.dim: {dim} is not a multiple of 32")
+        _check_sizes(dim, scales)
         self.scales, self.channels = tuple(scales), [dim] * len(scales)
         self.tap_norms = nn.ModuleList(nn.LayerNorm(width) for width in channels)
         self.mix = Linear(sum(channels), 2 * dim)
@@ -98,6 +94,12 @@ class Projection(Neck):
     def forward(self, maps: Sequence[Tensor]) -> list[Tensor]:
         """Maps [B, C, h, w] give levels [B, dim, h, w]."""
         return [_each_cell(*pair) for pair in zip(self.projections, maps, strict=True)]
+
+
+def _check_sizes(dim: int, scales: Sequence[float]) -> None:
+    require_positive("model.neck", dim=dim, scales=min(scales, default=0))
+    if dim % 32:
+        raise UserError(f"model.neck.dim: {dim} is not a multiple of 32")
 
 
 def _each_cell(layer: nn.Module, x: Tensor) -> Tensor:

@@ -24,7 +24,8 @@ model:
         class_path: cauvis_lit.heads.Denoiser
   loss:
     focal: {iou_power: 0.75}
-  lr: 5.0e-4
+  muon: true
+  lr: 1.0e-3
   warmup_steps: 50
   lr_drop_epochs: [10]
   average_decay: 0.998
@@ -33,6 +34,7 @@ data:
     class_path: cauvis_lit.data.AnyFormat
   image_size: 256
   photometric: 0.5
+  mosaic: 0.75
   batch_size: 4
   device_batch_size: 4
   published_min_size: 0

@@ -27,7 +27,8 @@ model:
         init_args: {pairs: 20}
   loss:
     focal: {iou_power: 0.75}
-  lr: 5.0e-4
+  muon: true
+  lr: 1.0e-3
   warmup_steps: 20
   lr_drop_epochs: [3]
   average_decay: 0.998
@@ -43,6 +44,7 @@ data:
   classes: [disc, square, triangle]
   image_size: 128
   photometric: 0.5
+  mosaic: 0.75
   batch_size: 4
   device_batch_size: 4
   published_min_size: 0

@@ -24,7 +24,8 @@ model:
         class_path: cauvis_lit.heads.Denoiser
   loss:
     focal: {iou_power: 0.75}
-  lr: 5.0e-4
+  muon: true
+  lr: 1.0e-3
   warmup_steps: 50
   lr_drop_epochs: [2]
   average_decay: 0.998
@@ -35,6 +36,7 @@ data:
   classes: [bus, bike, car, motor, person, rider, truck]
   image_size: 256
   photometric: 0.5
+  mosaic: 0.75
   batch_size: 2
   device_batch_size: 2
   published_min_size: 16

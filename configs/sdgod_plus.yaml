@@ -24,6 +24,7 @@ model:
         class_path: cauvis_lit.heads.Denoiser
   loss:
     focal: {iou_power: 0.75}
+  muon: true
   lr: 2.0e-4
   warmup_steps: 500
   lr_drop_epochs: [11]
@@ -35,6 +36,7 @@ data:
   classes: [bus, bike, car, motor, person, rider, truck]
   image_size: 640
   photometric: 0.5
+  mosaic: 0.75
   batch_size: 8
   device_batch_size: 1
   published_min_size: 32

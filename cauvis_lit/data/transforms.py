@@ -104,12 +104,12 @@ def _photometric(probability: float) -> Any:
     a = albumentations
     return a.Compose(
         [
-            a.RandomGamma((70, 250), p=0.5),
-            a.ColorJitter((0.3, 1.3), (0.3, 1.2), (0.3, 1.4), (-0.03, 0.03), p=1),
-            a.PlanckianJitter(p=0.3),
-            a.PlasmaShadow(p=0.3),
-            a.GaussianBlur(sigma_limit=(0.3, 1.2), p=0.3),
-            a.GaussNoise((0.005, 0.03), p=0.3),
+            # Together these must not hide an object whose box stays.
+            a.RandomGamma((60, 180), p=0.5),
+            a.ColorJitter((0.5, 1.3), (0.4, 1.2), (0.2, 1.5), (-0.04, 0.04), p=1),
+            a.PlasmaBrightnessContrast((-0.2, 0.3), (-0.4, 0.2), p=0.4),
+            a.OneOf([a.GaussianBlur(sigma_limit=(0.3, 1.0)), a.MotionBlur((3, 5))], p=0.3),
+            a.GaussNoise((0.005, 0.02), p=0.2),
         ],
         p=probability,
     )

@@ -1,7 +1,7 @@
 """Mosaics: one training image made of four windows onto others, each around a box."""
 
 from collections.abc import Callable
-from itertools import pairwise, product
+from itertools import chain, pairwise, product
 
 import cv2
 import numpy as np
@@ -12,11 +12,12 @@ from cauvis_lit.structures import TrueBoxes
 
 _ZOOMS = 0.75, 1.5  # Of a window, against its image resized as usual.
 _BALANCE = 0.25  # A class's share of the windows goes with this power of its number of boxes.
-_LEAST_VISIBLE = 0.3  # A box of which a window shows less is dropped.
+_MOST_FAVOUR = 20  # Over the mean box. A mistyped label is a class of one box.
+_LEAST_VISIBLE = 0.3  # A box of which a window shows less is dropped, unless it fills half of it.
 
 
 class Mosaics:
-    """Objects keep about their usual size, and those of rare classes are shown more often.
+    """Objects that fit a window keep about their size. Rare classes are shown more often.
 
     Args:
         split: The images to draw from.
@@ -26,18 +27,19 @@ class Mosaics:
     def __init__(self, split: Split, resized_shape: Callable[[int, int], tuple[int, ...]]) -> None:
         self.split, self.resized_shape = split, resized_shape
         self.boxes = split.truth.take(~split.truth.difficult)
-        counts = np.bincount(self.boxes.labels)[self.boxes.labels]
-        self.cumulative = np.cumsum(counts ** (_BALANCE - 1))
+        weights = np.bincount(self.boxes.labels)[self.boxes.labels] ** (_BALANCE - 1)
+        self.cumulative = weights.clip(max=_MOST_FAVOUR * weights.mean()).cumsum()
 
     def draw(self, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """An image [h, w, 3], its boxes as xyxy pixels, and their labels."""
         rows = np.searchsorted(self.cumulative, random.uniform(0, self.cumulative[-1], 4))
-        images = [read_image(self.split.path(index)) for index in self.boxes.images[rows]]
-        shape = self.resized_shape(*images[0].shape[:2])
+        images = (read_image(self.split.path(index)) for index in self.boxes.images[rows])
+        first = next(images)
+        shape = self.resized_shape(*first.shape[:2])
         canvas, boxes, labels = np.zeros((*shape, 3), np.uint8), [], []
         cuts = [pairwise([0, round(side * random.uniform(0.35, 0.65)), side]) for side in shape]
         for row, image, ((top, bottom), (left, right)) in zip(
-            rows, images, product(*cuts), strict=True
+            rows, chain([first], images), product(*cuts), strict=True
         ):
             if (tile := canvas[top:bottom, left:right]).size:
                 shown = self._fill(tile, image, row, random)
@@ -63,5 +65,5 @@ class Mosaics:
         moved = (truth.boxes.reshape(-1, 2, 2).clip(0, whole) - corner) * (sides / window)
         inside = moved.clip(0, sides)
         visible, area = (np.diff(corners, axis=1).prod((1, 2)) for corners in (inside, moved))
-        kept = (visible > _LEAST_VISIBLE * area) & ~truth.difficult
+        kept = (visible > np.minimum(_LEAST_VISIBLE * area, sides.prod() / 2)) & ~truth.difficult
         return truth._replace(boxes=inside.reshape(-1, 4).astype(np.float32)).take(kept)

@@ -35,9 +35,9 @@ class DetectionModule(lightning.LightningModule):
         neck: From maps to levels.
         head: From levels to predictions.
         loss: The weights of the loss and of the matching costs.
-        lr: AdamW's learning rate.
+        lr: The learning rate.
         backbone_lr_scale: The share of that rate for what trains in the backbone.
-        weight_decay: AdamW's decay, for every weight.
+        weight_decay: The decoupled decay, for every weight.
         clip_norm: The gradient is scaled down to this norm.
         lr_drop_epochs: After this many epochs, the rate falls to a tenth.
         average_decay: Above 0, a moving average of the weights is scored and saved; it keeps this

@@ -9,7 +9,6 @@ _MOMENTUM = 0.95
 _QUINTIC = 3.4445, -4.775, 2.0315  # Five rounds of it take singular values to about 1.
 _ADAM_RMS = 0.2  # Of AdamW's step at a rate of 1. Matching it lets one rate serve both.
 _LEAST_SIDE = 32
-_CPU_HAS_BF16 = torch.cpu._is_avx512_bf16_supported()
 
 
 class MuonAdamW(torch.optim.AdamW):
@@ -21,6 +20,8 @@ class MuonAdamW(torch.optim.AdamW):
 
     def step(self, closure: Any = None) -> Any:
         result = closure() if closure else None
+        if getattr(self, "found_inf", False):  # A `GradScaler` leaves it to us to skip the step.
+            return result
         for group in self.param_groups:
             by_shape: dict[torch.Size, list[Tensor]] = {}
             for matrix in group["params"] if group.get("muon") else ():
@@ -62,7 +63,7 @@ def orthogonalise(x: Tensor) -> Tensor:
         return orthogonalise(x.mT).mT.contiguous()
     a, b, c = _QUINTIC
     x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)
-    if _CPU_HAS_BF16 or not x.is_cpu:
+    if not x.is_cpu or torch.cpu._is_avx512_bf16_supported():
         x = x.bfloat16()
     with torch.autocast(x.device.type, enabled=False):
         for _ in range(5):

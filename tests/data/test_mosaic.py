@@ -56,6 +56,21 @@ def test_rare_classes_are_favoured_and_difficult_boxes_never_shown(tmp_path):
     assert np.bincount(shown, minlength=3) / 600 == pytest.approx([2 / 3, 1 / 3, 0], abs=0.05)
 
 
+def test_a_lone_box_of_its_class_is_not_shown_without_end():
+    labels = np.array([0] * 9999 + [1])
+    truth = TrueBoxes(np.arange(10_000), np.zeros((10_000, 4)), labels, labels < 0)
+    sums = Mosaics(Split(None, truth.images, truth, Counter()), None).cumulative
+    assert 1 - sums[-2] / sums[-1] == pytest.approx(20 / 10_000, rel=0.1)
+
+
+def test_an_object_that_fills_a_window_keeps_its_box(tmp_path):
+    files = split_of(tmp_path, [[90, 50, 110, 70]], [0]).files
+    boxes, labels = np.float32([[90, 50, 110, 70], [0, 0, 200, 120]]), np.array([0, 1])
+    split = Split(tmp_path, files, TrueBoxes(0 * labels, boxes, labels, labels < 0), Counter())
+    mosaics, random = Mosaics(split, Pipeline(64).resized_shape), np.random.default_rng(0)
+    assert all(mosaics.draw(random)[2].sum() == 4 for _ in range(10))
+
+
 @pytest.mark.parametrize("size", [(1, 1), (900, 2), (2, 900)])
 def test_images_of_a_few_pixels(tmp_path, size):
     split = split_of(tmp_path, [[0, 0, 1, 1]], [0], size=size)

@@ -8,7 +8,7 @@ from tests.helpers import TINY
 
 @pytest.mark.parametrize("bf16", [False, True])
 def test_the_steps_are_those_of_pytorchs_two_optimisers(bf16, monkeypatch):
-    monkeypatch.setattr(muon, "_CPU_HAS_BF16", bf16)
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: bf16)
     start = [torch.randn(shape) for shape in [(32, 48), (32, 48), (64, 32), (7,)]]
     ours, theirs = ([t.clone().requires_grad_() for t in start] for _ in range(2))
     rates = {"lr": 0.01, "weight_decay": 0.1}
@@ -29,6 +29,14 @@ def test_the_steps_are_those_of_pytorchs_two_optimisers(bf16, monkeypatch):
 
 def test_a_matrix_with_a_gradient_of_zero_stays():
     assert not muon.orthogonalise(torch.zeros(1, 32, 32)).any()
+
+
+def test_a_step_that_overflows_under_a_scaler_is_skipped():
+    weight, scaler = torch.ones(32, 32, requires_grad=True), torch.amp.GradScaler("cpu")
+    optimizer = muon.MuonAdamW([{"params": [weight], "muon": True}], fused=True)
+    scaler.scale(weight.sum() * torch.inf).backward()
+    scaler.step(optimizer)
+    assert (weight == 1).all()
 
 
 def test_every_weight_has_one_optimiser_and_many_classes_change_nothing():

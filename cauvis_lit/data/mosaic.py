@@ -43,7 +43,7 @@ class Mosaics:
         ):
             if (tile := canvas[top:bottom, left:right]).size:
                 shown = self._fill(tile, image, row, random)
-                boxes.append(shown.boxes + np.float32([left, top, left, top]))
+                boxes.append(shown.boxes + np.array([left, top] * 2, np.float32))
                 labels.append(shown.labels)
         return canvas, np.concatenate(boxes), np.concatenate(labels)
 
@@ -59,7 +59,7 @@ class Mosaics:
         window = np.ceil(window).astype(int).clip(1, whole)
         corner = (low - random.random(2) * (window - (high - low))).astype(int)
         left, top = corner = corner.clip(0, whole - window)
-        tile[:] = cv2.resize(image[top : top + window[1], left : left + window[0]], sides)
+        tile[:] = cv2.resize(image[top : top + window[1], left : left + window[0]], sides.tolist())
 
         truth = self.split.boxes_of(self.boxes.images[row])
         moved = (truth.boxes.reshape(-1, 2, 2).clip(0, whole) - corner) * (sides / window)

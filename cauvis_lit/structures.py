@@ -25,6 +25,9 @@ class Targets:
     This is no dataclass or tuple, since Lightning would move those, and round them to bf16.
     """
 
+    seeds: list[int] | None = None
+    """If set, each image is denoised as if it were alone in the pass, and had this seed."""
+
     def __init__(self, labels: Tensor, boxes: Tensor, counts: list[int]) -> None:
         self.labels = labels  # [B, M]
         self.boxes = boxes  # [B, M, 4]
@@ -40,6 +43,11 @@ class Targets:
             targets.labels[image, :count] = labels[image]
             targets.boxes[image, :count] = boxes[image]
         return targets
+
+    def unbind(self) -> list["Targets"]:
+        """Each image as a batch of its own."""
+        images = zip(self.labels.split(1), self.boxes.split(1), self.counts, strict=True)
+        return [Targets(labels, boxes, [count]) for labels, boxes, count in images]
 
     def count_matches(self, queries: int) -> int:
         return sum(min(count, queries) for count in self.counts)

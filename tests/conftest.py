@@ -19,7 +19,7 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.device_count():
-        pytest.skip("needs a GPU")
+        pytest.skip("needs a GPU, and `pytest -m gpu`")
     if item.get_closest_marker("compiles") and not shutil.which("g++"):
         pytest.skip("needs a C++ compiler")
 

@@ -73,3 +73,12 @@ def weights(path):
 
 def read_json(path):
     return json.loads(path.read_text())
+
+
+def assert_same(ours, theirs, inputs, tolerance=1e-4):
+    """Two results, and their gradients."""
+    upstream = torch.randn_like(ours)
+    assert ours.dtype == theirs.dtype
+    results = [(r, *torch.autograd.grad(r, inputs, upstream)) for r in (ours, theirs)]
+    for mine, other in zip(*results, strict=True):
+        assert (mine - other).norm() <= tolerance * other.norm()

@@ -112,7 +112,7 @@ class Cauvis(Adapter):
         else:  # Behind a 2D filter the biases' gradients nearly cancel, and bf16 would swamp them.
             in_float32 = torch.autocast(self.alpha.device.type, enabled=False)
             branches = in_float32(in_float32(bind)(grid))
-        return lambda x: torch.addcmul(branches(x).total, x, self.delta)
+        return lambda x: (x * self.delta).add_(branches(x).total)
 
     def bind_branches(self, grid: tuple[int, int]) -> Callable[[Tensor], Branches]:
         """From patch tokens [B, N, C] to what is added to them."""
@@ -161,6 +161,7 @@ class Cauvis(Adapter):
             if self.reads_tokens:
                 return lambda x: finish(values, x)
             constant = finish(values, None)
+            constant = constant._replace(total=constant.total[None].contiguous())
         return lambda _: constant
 
     def keys(self) -> Tensor:

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 
+from cauvis_lit.backbone.fast_layers import use_fast_layers
 from cauvis_lit.backbone.interfaces import Adapter, Backbone
 from cauvis_lit.backbone.low_rank import add_low_rank
 from cauvis_lit.backbone.weights import (
@@ -18,7 +19,6 @@ from cauvis_lit.backbone.weights import (
     read_weights,
 )
 from cauvis_lit.errors import UserError, first_line, require_not_negative
-from cauvis_lit.layers.linear import Linear
 
 PATCH = 16
 
@@ -135,11 +135,7 @@ def _empty_vit(name: str, image_size: int) -> VisionTransformer:
                 num_classes=0,
                 weight_init="skip",
             )
-            for path, module in list(vit.named_modules()):
-                if type(module) is nn.Linear:
-                    has_bias = module.bias is not None
-                    ours = Linear(module.in_features, module.out_features, has_bias)
-                    vit.set_submodule(path, ours)
+            use_fast_layers(vit)
     except (RuntimeError, TypeError) as error:
         raise UserError(f"model.backbone.name: cannot use {name}: {first_line(error)}") from error
     if not (

@@ -4,11 +4,14 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 from torchvision.ops import box_convert
 
 from cauvis_lit.errors import require_fraction, require_not_negative, require_positive
 from cauvis_lit.layers.boxes import inverse_sigmoid
+from cauvis_lit.layers.linear import autocast_once
 from cauvis_lit.structures import BACKGROUND, PADDING, Predictions, PredictionSet, Targets
 
 
@@ -16,16 +19,16 @@ class NoisyQueries(NamedTuple):
     content: Tensor  # [B, D, C]
     anchors: Tensor  # [B, D, 4]
     match: Tensor  # [B, D]
-    groups: Tensor  # [D]
+    groups: Tensor  # [D], or [B, 1, D] where each image has its own
 
     def visibility(self, matching: int) -> Tensor:
-        """Who may read whom, [D + Q, D + Q], when Q matching queries follow these.
+        """Who may read whom, [..., D + Q, D + Q], when Q matching queries follow these.
 
         All read the matching queries. A noisy query is read by its own group alone, since it
         gives a true box away.
         """
-        groups = torch.cat([self.groups, self.groups.new_full((matching,), -1)])
-        return (groups[:, None] == groups) | (groups == -1)
+        groups = F.pad(self.groups, (0, matching), value=-1)[..., None, :]
+        return (groups.mT == groups) | (groups == -1)
 
 
 class Denoiser(nn.Module):
@@ -64,13 +67,33 @@ class Denoiser(nn.Module):
         return self.groups or max(1, self.pairs // max(1, *targets.counts))
 
     def count_positives(self, targets: Targets) -> int:
-        return self.count_groups(targets) * sum(targets.counts)
+        parts = targets.unbind() if targets.seeds else [targets]
+        return sum(self.count_groups(part) * sum(part.counts) for part in parts)
 
     def forward(self, targets: Targets) -> NoisyQueries:
         """D queries for each image. D is a multiple of copies × pairs, so shapes seldom vary.
 
         A batch without boxes gets padding alone, and so every weight still has a gradient.
         """
+        drawn = self._draw_each(targets) if targets.seeds else self._draw(targets)
+        labels, *rest = (t.to(self.embedding.weight.device, non_blocking=True) for t in drawn)
+        return NoisyQueries(self.embedding(labels.clamp(min=0)) * (labels >= 0)[..., None], *rest)
+
+    def _draw_each(self, targets: Targets) -> tuple[Tensor, ...]:
+        """For each image, what it would get in a forward pass of its own."""
+        images = []
+        for seed, alone in zip(targets.seeds or (), targets.unbind(), strict=True):
+            torch.default_generator.manual_seed(seed)
+            *queries, groups = self._draw(alone)
+            images.append([*(t[0] for t in queries), groups])
+        labels, anchors, match, groups = (
+            pad_sequence(list(kind), batch_first=True, padding_value=padding)
+            for kind, padding in zip(zip(*images, strict=True), (-1, 0.5, PADDING, -2), strict=True)
+        )
+        return labels, anchors, match, groups[:, None]
+
+    def _draw(self, targets: Targets) -> tuple[Tensor, ...]:
+        """On the host: labels [B, D], -1 for padding, and the other fields of `NoisyQueries`."""
         groups, most, copies = self.count_groups(targets), max(targets.counts), self.copies
         used, block = copies * groups * most, copies * self.pairs
         shape = len(targets.counts), max(1, -(-used // block)) * block
@@ -87,10 +110,7 @@ class Denoiser(nn.Module):
         match[image, place[::copies]] = slot
         match[:, used:] = PADDING
         group = (torch.arange(shape[1]) // max(1, copies * most)).clamp(max=groups)
-
-        device = self.embedding.weight.device
-        labels, *rest = (t.to(device, non_blocking=True) for t in (labels, anchors, match, group))
-        return NoisyQueries(self.embedding(labels.clamp(min=0)) * (labels >= 0)[..., None], *rest)
+        return labels, anchors, match, group
 
     # Both draw on the host and in MMDetection's order, so a seed gives its noise on any device.
 
@@ -123,7 +143,9 @@ def decode_beside_noise(
     if denoiser is None or targets is None:
         return Predictions(PredictionSet(*decode(content, anchors, None)))
     noisy = denoiser(targets)
-    first, visible = len(noisy.groups), noisy.visibility(content.shape[1])
+    first = noisy.groups.shape[-1]
+    # As scores to add, which each layer's attention would otherwise make of it again.
+    visible = autocast_once(torch.where(noisy.visibility(content.shape[1]), 0.0, -torch.inf))
     logits, boxes = decode(
         torch.cat([noisy.content, content], 1), torch.cat([noisy.anchors, anchors], 1), visible
     )

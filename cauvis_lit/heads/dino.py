@@ -1,10 +1,12 @@
 """DINO (Zhang et al., 2023): a deformable encoder proposes boxes, and a decoder refines them."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cauvis_lit.errors import UserError, require_not_negative, require_positive
@@ -13,17 +15,21 @@ from cauvis_lit.heads.interface import Head, check_sizes
 from cauvis_lit.heads.refinement import Predictor
 from cauvis_lit.layers.attention import Attention
 from cauvis_lit.layers.boxes import inverse_sigmoid
-from cauvis_lit.layers.deformable import Atlas, DeformableAttention, Shapes
-from cauvis_lit.layers.linear import MLP, Linear
+from cauvis_lit.layers.deformable import DeformableAttention, Levels
+from cauvis_lit.layers.linear import MLP, Linear, autocast_once
 from cauvis_lit.layers.position import box_encoding, cell_centres, map_encoding
+from cauvis_lit.layers.sampling.plain import Shapes
 from cauvis_lit.layers.transformer import DecoderLayer, EncoderLayer
 from cauvis_lit.structures import Predictions, PredictionSet, Targets
+
+_BOX_EPS, _ANCHOR_EPS = 1e-5, 1e-3  # How near to 0 or 1 a refinement can start.
+_MOST_LOGIT = -math.log(_BOX_EPS)
 
 
 class _Geometry(NamedTuple):
     """All that depends only on the levels' shapes. N counts the cells of all levels."""
 
-    atlas: Atlas
+    levels: Levels
     encodings: list[Tensor]  # [h × w, C] for each level
     centres: Tensor  # [1, N, 2]
     anchor_logits: Tensor  # [N, 4]
@@ -32,14 +38,14 @@ class _Geometry(NamedTuple):
 
 @functools.lru_cache(maxsize=4)
 @torch.inference_mode(False)  # Training may use what validation has cached.
-def _geometry(shapes: Shapes, dim: int, heads: int, points: int, device: torch.device) -> _Geometry:
+def _geometry(shapes: Shapes, dim: int, points: int, device: torch.device) -> _Geometry:
     levels = [cell_centres(*shape) for shape in shapes]
     anchors = torch.cat(
         [torch.cat([xy, torch.full_like(xy, 0.05 * 2**n)], 1) for n, xy in enumerate(levels)]
     )
     inside = ((anchors > 0.01) & (anchors < 0.99)).all(1, keepdim=True)
     return _Geometry(
-        Atlas(shapes, heads, points, device),
+        Levels.of(shapes, points, device),
         [map_encoding(torch.ones(shape), dim, temperature=20).to(device) for shape in shapes],
         torch.cat(levels)[None].to(device),
         anchors.logit().where(inside, torch.inf).to(device),
@@ -64,6 +70,8 @@ class DINO(Head):
             in training a second predictor also finds each box from this many cells.
     """
 
+    static_methods = ("encode", "decode")
+
     def __init__(
         self,
         channels: Sequence[int],
@@ -81,7 +89,7 @@ class DINO(Head):
         dim = channels[0]
         check_sizes(dim, queries, encoder_layers, decoder_layers, hidden, heads)
         require_positive("model.head", points=points)
-        self.dim, self.heads, self.points = dim, heads, points
+        self.dim, self.points = dim, points
         attention = functools.partial(DeformableAttention, dim, heads, len(channels), points)
 
         self.level_embedding = nn.Parameter(torch.randn(len(channels), dim))
@@ -112,11 +120,11 @@ class DINO(Head):
     def forward(self, levels: Sequence[Tensor], targets: Targets | None = None) -> Predictions:
         """Levels [B, C, h, w] give the prediction sets; with targets, the denoising set too."""
         shapes = tuple((level.shape[2], level.shape[3]) for level in levels)
-        geometry = _geometry(shapes, self.dim, self.heads, self.points, levels[0].device)
-        memory = self._encode(levels, geometry)
+        geometry = _geometry(shapes, self.dim, self.points, levels[0].device)
+        memory = self.encode(levels, geometry)
         proposals = self._propose(memory, geometry)
         queries, anchors = self.content.expand(memory.shape[0], -1, -1), proposals.boxes[0].detach()
-        decode = functools.partial(self._decode, memory, geometry.atlas)
+        decode = functools.partial(self.decode, autocast_once(memory), geometry.levels)
         sets = decode_beside_noise(decode, queries, anchors, self.denoiser, targets)
         if targets is None or not self.cell_matches:
             return Predictions(sets.decoder, proposals, sets.denoising)
@@ -138,12 +146,13 @@ class DINO(Head):
             counts |= {"proposals": boxes, "cells": self.cell_matches * boxes}
         return counts
 
-    def _encode(self, levels: Sequence[Tensor], geometry: _Geometry) -> Tensor:
+    def encode(self, levels: Sequence[Tensor], geometry: _Geometry) -> Tensor:
+        """Levels [B, C, h, w] give the memory [B, N, C]."""
         x = torch.cat([level.flatten(2).mT for level in levels], 1)
         pairs = zip(geometry.encodings, self.level_embedding, strict=True)
         position = torch.cat([encoding + embedding for encoding, embedding in pairs])
         for layer in self.encoder:
-            x = layer(x, position, geometry.centres, x, geometry.atlas)
+            x = layer(x, position, geometry.centres, x, geometry.levels)
         return x
 
     def _propose(self, memory: Tensor, geometry: _Geometry) -> PredictionSet:
@@ -165,19 +174,21 @@ class DINO(Head):
     def _features(self, cells: Tensor, inside: Tensor) -> Tensor:
         return self.proposal_norm(self.proposal_projection(cells * inside).float())
 
-    def _decode(
-        self, memory: Tensor, atlas: Atlas, x: Tensor, anchors: Tensor, visible: Tensor | None
+    def decode(
+        self, memory: Tensor, levels: Levels, x: Tensor, anchors: Tensor, visible: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        logits, boxes = [], []
+        """Queries x [B, Q, C] at anchors [B, Q, 4] give each stage's logits and boxes."""
+        logits, boxes, anchor_logits = [], [], inverse_sigmoid(anchors, _BOX_EPS)
         for layer, predictor in zip(self.decoder, self.predictors, strict=True):
             assert isinstance(predictor, Predictor)
-            fixed = anchors.detach()
-            position = self.anchor_position(box_encoding(fixed, self.dim))
-            x = layer(x, position, visible, fixed, memory, atlas)
+            position = self.anchor_position(box_encoding(anchors, self.dim))
+            x = layer(x, position, visible, anchors, memory, levels)
             normed = self.decoder_norm(x)
             logits.append(predictor.classify(normed))
-            # Look forward twice: this stage's loss also reaches the stage that set its anchors.
-            boxes.append(predictor.refine(normed, inverse_sigmoid(anchors, 1e-5)))
             # As published, the next anchors come from the queries before the norm.
-            anchors = predictor.refine(x, inverse_sigmoid(fixed, 1e-3))
-        return torch.stack(logits), torch.stack(boxes)
+            own, onward = predictor.shifts(torch.stack([normed, x])).unbind()
+            # Look forward twice: this stage's loss also reaches the stage that set its anchors.
+            boxes.append(own + F.hardtanh(anchor_logits, -_MOST_LOGIT, _MOST_LOGIT))
+            anchor_logits = onward + inverse_sigmoid(anchors, _ANCHOR_EPS)
+            anchors = anchor_logits.detach().sigmoid()
+        return torch.stack(logits), torch.stack(boxes).sigmoid()

@@ -17,6 +17,8 @@ class Head(nn.Module, ABC):
 
     takes_padding = False
     """Whether it takes padded batches, with a third argument: which pixels [B, H, W] are image."""
+    static_methods: tuple[str, ...] = ()
+    """Its methods that a CUDA graph can replay: tensors in and out, and no work on the host."""
 
     @abstractmethod
     def count_positives(self, targets: Targets) -> dict[str, int]:

@@ -33,8 +33,12 @@ class Predictor(nn.Module):
 
     def refine(self, queries: Tensor, anchor_logits: Tensor | float) -> Tensor:
         """Queries [B, Q, C] move their anchors, given before the sigmoid, to boxes [B, Q, 4]."""
+        return (self.shifts(queries) + anchor_logits).sigmoid()
+
+    def shifts(self, queries: Tensor) -> Tensor:
+        """What queries [..., C] add to their anchors before the sigmoid, as [..., 4]."""
         with torch.autocast(queries.device.type, enabled=False):
-            return (self.box(queries.float()) + anchor_logits).sigmoid()
+            return self.box(queries.float())
 
     def copies(self, count: int) -> list["Predictor"]:
         """Predictors that start out equal, as the published ones do, and learn apart."""

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cauvis_lit.layers.linear import Linear, linear
+from cauvis_lit.layers.linear import Linear, autocast_once, linear
 
 
 class Memory(NamedTuple):
@@ -28,7 +28,7 @@ class _MultiHead(nn.Module):
         return x.unflatten(-1, (self.heads, -1)).transpose(1, 2)
 
     def _mix(self, q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None) -> Tensor:
-        """Query i reads key j where `visible[..., i, j]`."""
+        """Query i reads key j where `visible[..., i, j]` is true, or adds 0 to the score."""
         mixed = F.scaled_dot_product_attention(q, k, v, visible, self.dropout * self.training)
         return self.out(mixed.transpose(1, 2).flatten(2))
 
@@ -47,11 +47,14 @@ class Attention(_MultiHead):
         self, x: Tensor, position: Tensor, visible: Tensor | None, memory: Memory | None = None
     ) -> Tensor:
         """x and position [B, Q, C] read the memory, or else each other, giving [B, Q, C]."""
-        placed = x + position
-        keys, values = (memory.tokens + memory.position, memory.tokens) if memory else (placed, x)
-        weights, biases = self.qkv.weight.chunk(3), self.qkv.bias.chunk(3)
-        q, k, v = map(self._split, map(linear, (placed, keys, values), weights, biases))
-        return self._mix(q, k, v, visible)
+        dim, inputs = x.shape[-1], [x + position, x]
+        widths = [2 * dim, dim]  # Queries and keys of the same tokens are one product.
+        if memory:
+            inputs[1:], widths = [memory.tokens + memory.position, memory.tokens], [dim] * 3
+        weights, biases = (autocast_once(p).split(widths) for p in (self.qkv.weight, self.qkv.bias))
+        *qk, v = map(linear, inputs, weights, biases)
+        q, k = qk if memory else qk[0].chunk(2, -1)
+        return self._mix(self._split(q), self._split(k), self._split(v), visible)
 
 
 class ConditionalAttention(_MultiHead):

@@ -4,30 +4,18 @@ import torch
 from torch import Tensor
 
 
-def generalized_iou(first: Tensor, second: Tensor) -> Tensor:
-    """GIoU of cxcywh boxes [..., 4], broadcast against each other.
+def overlaps(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+    """IoU and generalised IoU of cxcywh boxes [..., 4], broadcast against each other.
 
     torchvision's aligned form indexes by a mask, which stalls a GPU, and adds an ε that is a
     thousandth of a small box's normalised area.
     """
-    overlap, union, hull = _areas(first, second)
-    return overlap / union - (hull - union) / hull
-
-
-def iou(first: Tensor, second: Tensor) -> Tensor:
-    overlap, union, _ = _areas(first, second)
-    return overlap / union
-
-
-def _areas(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    centre, size = first.split(2, -1)
-    other_centre, other_size = second.split(2, -1)
-    low, high = centre - size / 2, centre + size / 2
-    other_low, other_high = other_centre - other_size / 2, other_centre + other_size / 2
+    (low, high, area), (other_low, other_high, other_area) = _corners(first), _corners(second)
     overlap = _area((high.minimum(other_high) - low.maximum(other_low)).clamp(min=0))
-    union = (_area(size) + _area(other_size) - overlap).clamp(min=1e-12)
+    union = (area + other_area - overlap).clamp(min=1e-12)
     hull = _area(high.maximum(other_high) - low.minimum(other_low)).clamp(min=1e-12)
-    return overlap, union, hull
+    iou = overlap / union
+    return iou, iou - (hull - union) / hull
 
 
 def inverse_sigmoid(x: Tensor, eps: float) -> Tensor:
@@ -35,5 +23,12 @@ def inverse_sigmoid(x: Tensor, eps: float) -> Tensor:
     return torch.log(x.clamp(min=eps) / (1 - x).clamp(min=eps))
 
 
+def _corners(boxes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The top left and the bottom right corner, and the area."""
+    centre, size = boxes.split(2, -1)
+    half = size / 2
+    return centre - half, centre + half, _area(size)
+
+
 def _area(size: Tensor) -> Tensor:
-    return size[..., 0] * size[..., 1]
+    return torch.mul(*size.unbind(-1))

@@ -3,23 +3,50 @@
 PyTorch gives these products to MKL, which reaches half of oneDNN's rate on AMD processors.
 """
 
+import functools
 from itertools import pairwise
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and (
     torch.backends.cpu.get_cpu_capability().startswith("AVX")
 )
 _LEAST_PRODUCT = 2**24  # Below this many multiplications, the call costs more than it saves.
-_HIDDEN_VALUES = 2**22  # As many as a processor's cache holds twice over.
+_GRADIENT_ROWS = 1024  # As many as are transposed within the cache.
+_PACKED = WeakIdKeyDictionary()  # For a frozen weight: its version, and its copy for oneDNN.
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, relu: bool = False) -> Tensor:
     """`F.linear`, then a ReLU if asked."""
-    return (_Linear.apply if _suits_onednn(x, weight) else _product)(x, weight, bias, relu)
+    if not suits_onednn(x, weight):
+        return _product(x, weight, bias, relu)
+    if not torch.compiler.is_compiling():
+        if not torch.is_grad_enabled():
+            return onednn_linear(x, _packed(weight, x), bias, relu)
+        _PACKED.pop(weight, None)  # Training needs the memory.
+    return _Linear.apply(x, weight, bias, relu)
+
+
+def _packed(weight: Tensor, x: Tensor) -> Tensor:
+    """A frozen weight in oneDNN's own layout, which saves a tenth of each product in inference."""
+    if weight.requires_grad or not isinstance(weight, nn.Parameter) or weight.is_inference():
+        return weight
+    version = weight.data_ptr(), weight._version
+    if (entry := _PACKED.get(weight)) is None or entry[0] != version:
+        packed = torch.ops.mkldnn._reorder_linear_weight(weight, x.shape[:-1].numel())
+        entry = _PACKED[weight] = version, packed
+    return entry[1]
+
+
+def autocast_once(x: Tensor) -> Tensor:
+    """x as autocast would cast it for each of the layers that read it."""
+    device = x.device.type
+    enabled = not x.is_meta and torch.is_autocast_enabled(device)
+    return x.to(torch.get_autocast_dtype(device)) if enabled else x
 
 
 class Linear(nn.Linear):
@@ -45,18 +72,6 @@ class MLP(nn.ModuleList):
         return self
 
 
-def feed_forward(x: Tensor, network: MLP) -> Tensor:
-    """`network(x)` for two layers. The backward pass computes a large hidden layer again.
-
-    Over the encoder's 34,000 tokens, holding it would take 278 MB a layer.
-    """
-    device, weights = x.device.type, list(network.parameters())
-    if torch.compiler.is_exporting() or x.shape[:-1].numel() * len(weights[0]) <= _HIDDEN_VALUES:
-        return network(x)
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
-    return _FeedForward.apply(*(t.to(dtype) for t in (x.flatten(0, -2), *weights))).view_as(x)
-
-
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
@@ -77,45 +92,19 @@ class _Linear(torch.autograd.Function):
         )
 
 
-class _FeedForward(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor) -> Tensor:
-        ctx.save_for_backward(x, w1, b1, w2)
-        parts = x.split(_rows_at_once(x, w1))
-        return torch.cat([_product(_product(part, w1, b1, relu=True), w2, b2) for part in parts])
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
-        x, w1, b1, w2 = ctx.saved_tensors
-        grad_w1, grad_b1, grad_w2 = (torch.zeros_like(t, dtype=torch.float32) for t in (w1, b1, w2))
-        rows, grad_x = _rows_at_once(x, w1), []
-        for part, outer in zip(x.split(rows), grad.split(rows), strict=True):
-            hidden = _product(part, w1, b1, relu=True)
-            grad_w2 += _weight_gradient(outer, hidden)
-            inner = _through_relu(_product(outer, w2.T), hidden)
-            grad_w1 += _weight_gradient(inner, part)
-            grad_b1 += inner.sum(0)
-            grad_x.append(_product(inner, w1.T))
-        return torch.cat(grad_x), grad_w1, grad_b1, grad_w2, grad.sum(0)
-
-
-def _rows_at_once(x: Tensor, weight: Tensor) -> int:
-    return max(1, _HIDDEN_VALUES // len(weight)) if x.is_cpu else len(x)
-
-
 def _through_relu(grad: Tensor, output: Tensor) -> Tensor:
     return torch.ops.aten.threshold_backward(grad, output, 0)
 
 
 def _weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
-    grad, x = grad.contiguous(), x.contiguous()
     # oneDNN copies its first operand to transpose it: give it the narrower one.
     if x.shape[1] < grad.shape[1]:
-        return _product(x.T, grad.T).T.contiguous()
-    return _product(grad.T, x.T)
+        return _weight_gradient(x, grad).T.contiguous()
+    parts = zip(*(t.contiguous().split(_GRADIENT_ROWS) for t in (grad, x)), strict=True)
+    return functools.reduce(Tensor.add_, (_product(first.T, second.T) for first, second in parts))
 
 
-def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
+def suits_onednn(x: Tensor, weight: Tensor) -> bool:
     return (
         _HAS_ONEDNN
         and not torch.compiler.is_exporting()
@@ -127,16 +116,20 @@ def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None, relu: bool = False) -> Tensor:
-    if _suits_onednn(x, weight):
+    if suits_onednn(x, weight):
         # The compiler accepts oneDNN's own operator for constant weights only.
-        return (_opaque_onednn if torch.compiler.is_compiling() else _onednn)(x, weight, bias, relu)
+        product = _opaque_onednn if torch.compiler.is_compiling() else onednn_linear
+        return product(x, weight, bias, relu)
     y = F.linear(x, weight, bias)
     return y.relu() if relu else y
 
 
-def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
+def onednn_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, relu: bool = False
+) -> Tensor:
+    """`linear` without gradients."""
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "relu" if relu else "none", [], "")
 
 
-_opaque_onednn = torch.library.custom_op("cauvis_lit::onednn", _onednn, mutates_args=())
+_opaque_onednn = torch.library.custom_op("cauvis_lit::onednn", onednn_linear, mutates_args=())
 _opaque_onednn.register_fake(lambda x, weight, *_: x.new_empty(*x.shape[:-1], len(weight)))

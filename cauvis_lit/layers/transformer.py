@@ -8,8 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cauvis_lit.layers.attention import Memory
-from cauvis_lit.layers.linear import MLP, Linear, feed_forward
+from cauvis_lit.layers.chunks import in_chunks
+from cauvis_lit.layers.linear import MLP, Linear
 from cauvis_lit.layers.position import map_encoding
+
+# As many as a processor's cache holds. Over 34,000 tokens, the whole hidden layer takes 278 MB.
+_HIDDEN_VALUES = 2**21
 
 
 class FeedForward(nn.Sequential):
@@ -25,9 +29,17 @@ class EncoderLayer(nn.Module):
 
     def forward(self, x: Tensor, *context: Any) -> Tensor:
         """Tokens x [B, N, C] give [B, N, C]. The context is for the attention."""
-        x = self.norms[0](x + self.drop(self.attention(x, *context)))
-        change = feed_forward(x, self.ffn) if isinstance(self.ffn, MLP) else self.ffn(x)
-        return self.norms[1](x + self.drop(change))
+        x = x + self.drop(self.attention(x, *context))
+        if x.is_cpu and isinstance(self.ffn, MLP) and not torch.compiler.is_compiling():
+            rows = max(1, _HIDDEN_VALUES // self.ffn[0].out_features)
+            if x.shape[:-1].numel() > 2 * rows and not self.drop.p:
+                weights = [*self.ffn.parameters(), *self.norms.parameters()]
+                return in_chunks(self._feed_forward, x, rows, weights)
+        return self._feed_forward(x)
+
+    def _feed_forward(self, x: Tensor) -> Tensor:
+        x = self.norms[0](x)
+        return self.norms[1](x + self.drop(self.ffn(x)))
 
 
 class DecoderLayer(nn.Module):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from cauvis_lit.errors import require_fraction, require_not_negative, require_positive
-from cauvis_lit.layers.boxes import generalized_iou, iou
+from cauvis_lit.layers.boxes import overlaps
 from cauvis_lit.loss.focal import Focal
 from cauvis_lit.loss.matcher import HungarianMatcher
 from cauvis_lit.loss.softmax import Softmax
@@ -42,13 +42,15 @@ class SetLoss:
         sets = predictions.present()
         targets = targets.on(predictions.decoder.boxes.device)
         matches, losses = self._match(sets, targets), {}
-        for name, item in sets.items():
-            total = boxes = positives[name] + (positives[name] == 0)
-            if item.softmax:
-                total = self.softmax.total_weight(positives[name], positives["queries"])
-            of_class, l1, giou = self._terms(item, matches[name], targets)
-            losses[name] = torch.stack([of_class / total, l1 / boxes, giou / boxes], 1)
-        return losses
+        for softmax in {item.softmax for item in sets.values()}:
+            alike = {name: item for name, item in sets.items() if item.softmax == softmax}
+            for name, terms in self._terms(alike, matches, targets).items():
+                total = positives[name] + (positives[name] == 0)
+                if softmax:
+                    weight = self.softmax.total_weight(positives[name], positives["queries"])
+                    total = torch.stack([torch.as_tensor(t) for t in (weight, total, total)])
+                losses[name] = terms / total
+        return {name: losses[name] for name in sets}
 
     def _classifier(self, item: PredictionSet) -> Focal | Softmax:
         return self.softmax if item.softmax else self.focal
@@ -74,16 +76,29 @@ class SetLoss:
             matches |= dict(zip(names, found.split(stages), strict=True))
         return matches
 
-    def _terms(self, item: PredictionSet, match: Tensor, targets: Targets) -> list[Tensor]:
+    def _terms(
+        self, sets: Mapping[str, PredictionSet], matches: Mapping[str, Tensor], targets: Targets
+    ) -> dict[str, Tensor]:
+        """Each set's sums [S, 3]. All queries go through at once, which takes few operators."""
+        parts = [(item.logits, item.boxes, matches[name]) for name, item in sets.items()]
+        logits, boxes, match = (
+            torch.cat([t.transpose(0, 1).flatten(1, 2) for t in kind], 1)
+            for kind in zip(*parts, strict=True)
+        )
         # Every query is scored and then masked: picking the matched ones would vary the shapes.
         matched, slots = match >= 0, match.clamp(min=0)
-        labels = targets.labels[None].take_along_dim(slots, 2).where(matched, -1)
-        true = targets.boxes[None].take_along_dim(slots[..., None], 2)
-        fit = iou(item.boxes.detach(), true)
-        of_class = self._classifier(item).loss(item.logits, labels, fit)
+        labels = targets.labels.gather(1, slots).where(matched, -1)
+        true = targets.boxes.gather(1, slots[..., None].expand_as(boxes))
+        iou, giou = overlaps(boxes, true)
+        of_class = self._classifier(next(iter(sets.values()))).loss(logits, labels, iou.detach())
         terms = (
             self.class_weight * of_class * (match != PADDING),
-            self.l1_weight * (item.boxes - true).abs().sum(-1) * matched,
-            self.giou_weight * (1 - generalized_iou(item.boxes, true)) * matched,
+            self.l1_weight * (boxes - true).abs().sum(-1) * matched,
+            self.giou_weight * (1 - giou) * matched,
         )
-        return [term.sum((1, 2)) for term in terms]
+        sizes = [item.boxes.shape[0] * item.boxes.shape[2] for item in sets.values()]
+        by_set = torch.stack(terms).split(sizes, 2)
+        return {
+            name: part.unflatten(2, (len(item.boxes), -1)).sum((1, 3)).T
+            for (name, item), part in zip(sets.items(), by_set, strict=True)
+        }

@@ -8,7 +8,7 @@ import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
-from cauvis_lit.layers.boxes import generalized_iou
+from cauvis_lit.layers.boxes import overlaps
 from cauvis_lit.structures import BACKGROUND, Targets
 
 
@@ -25,7 +25,7 @@ class HungarianMatcher:
         found, true = boxes[:, :, None], targets.boxes[:, :, None]
         of_class = class_costs.mT.take_along_dim(targets.labels[None, :, :, None], 2)
         l1 = (found - true).abs().sum(-1)  # `torch.cdist` is very slow at this on a GPU.
-        giou = generalized_iou(found, true)
+        _, giou = overlaps(found, true)
         return self.class_weight * of_class + self.l1_weight * l1 - self.giou_weight * giou
 
     def assign(self, costs: Tensor, counts: Sequence[int], repeats: int = 1) -> Tensor:

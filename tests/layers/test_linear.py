@@ -1,17 +1,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 
-from cauvis_lit.layers.linear import MLP, feed_forward, linear
-
-
-def assert_same(ours, theirs, inputs, tolerance=1e-4):
-    upstream = torch.randn_like(ours)
-    for result in ours, theirs:
-        assert result.dtype == theirs.dtype
-    results = [(r, *torch.autograd.grad(r, inputs, upstream)) for r in (ours, theirs)]
-    for mine, other in zip(*results, strict=True):
-        assert (mine - other).norm() <= tolerance * other.norm()
+from cauvis_lit.layers.linear import Linear, linear
+from tests.helpers import assert_same
 
 
 @pytest.mark.parametrize("relu", [False, True])
@@ -32,9 +25,11 @@ def test_a_frozen_layer_does_not_hold_its_input():
     assert held == [128 * 256]
 
 
-@pytest.mark.parametrize("bf16", [False, True])
-def test_the_feed_forward_that_holds_no_hidden_layer_is_the_mlp(bf16):
-    network, x = MLP(64, 2048, 64), torch.randn(2, 2500, 64, requires_grad=True)
-    with torch.autocast("cpu", enabled=bf16):
-        ours, theirs = feed_forward(x, network), network(x)
-    assert_same(ours, theirs, (x, *network.parameters()), 2e-2 if bf16 else 2e-3)
+def test_inference_follows_a_frozen_weight_that_changes():
+    layer, x = Linear(256, 300).requires_grad_(False), torch.randn(400, 256)
+    for change in (nn.init.normal_, lambda weight: setattr(weight, "data", -weight)) * 2:
+        with torch.inference_mode():
+            torch.testing.assert_close(
+                layer(x), F.linear(x, *layer.parameters()), atol=1e-3, rtol=0
+            )
+        change(layer.weight)

@@ -69,7 +69,7 @@ def test_features_and_detections(prompts):
 def test_every_loss_term_and_gradient(prompts, speed, monkeypatch):
     # Take the paths of the full size.
     monkeypatch.setattr("cauvis_lit.layers.deformable._MOST_HELD", 0)
-    monkeypatch.setattr("cauvis_lit.layers.linear._HIDDEN_VALUES", 2**20)
+    monkeypatch.setattr("cauvis_lit.layers.transformer._HIDDEN_VALUES", 2**19)
     module, (images, targets, seed, _) = imported(prompts), batch(1)
     speed.apply(module.detector, "32-true")
     torch.manual_seed(seed)

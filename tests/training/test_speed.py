@@ -23,7 +23,7 @@ IMAGES = torch.randint(256, (2, 3, 48, 48), generator=torch.Generator().manual_s
 def module(request, monkeypatch):
     """On the paths of the full size."""
     monkeypatch.setattr("cauvis_lit.layers.deformable._MOST_HELD", 0)
-    monkeypatch.setattr("cauvis_lit.layers.linear._HIDDEN_VALUES", 1024)
+    monkeypatch.setattr("cauvis_lit.layers.transformer._HIDDEN_VALUES", 1024)
     return Settings([str(TINY)], [f"--model.backbone.adapter.prompt_std={request.param}"]).module()
 
 

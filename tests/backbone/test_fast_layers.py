@@ -1,0 +1,28 @@
+import copy
+
+import pytest
+import torch
+from timm.models.vision_transformer import Block
+
+from cauvis_lit.backbone.fast_layers import use_fast_layers
+from cauvis_lit.layers import self_attention
+from tests.helpers import assert_same
+
+
+@pytest.mark.parametrize("options", [{}, {"init_values": 0.3}, {"qk_norm": True}], ids=str)
+@pytest.mark.parametrize("tokens", [10, 601])
+def test_a_block_is_timms(options, tokens, monkeypatch):
+    monkeypatch.setattr(self_attention, "_SCORES", 2**17)  # Three blocks of queries.
+    plain = Block(128, 2, **options)
+    plain.attn.qkv.weight.data *= 6  # So that the attention is far from uniform.
+    fast = copy.deepcopy(plain, {id(weight): weight for weight in plain.parameters()})
+    use_fast_layers(fast)
+    x = torch.randn(2, tokens, 128, requires_grad=True)
+    weights = [weight for name, weight in plain.named_parameters() if name != "attn.k_norm.bias"]
+    assert_same(fast(x), plain(x), (x, *weights), 1e-5)
+
+
+def test_scores_beyond_the_range_of_exp_are_safe():
+    qkv = 12 * torch.randn(1, 601, 3, 1, 64, dtype=torch.float64, requires_grad=True)
+    attend = self_attention.self_attention
+    assert_same(attend(qkv.float()), attend(qkv).float(), [qkv], 1e-3)

@@ -6,6 +6,7 @@ import logging
 import os
 import re
 import sys
+import traceback
 import warnings
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -32,10 +33,10 @@ _HELP = {
   --trainer.default_root_dir RUN    the run's folder (default: checkpoints/<config or data>)
 """,
     "model": """\
-  --data.device_batch_size N        the most images in one forward pass
+  --data.device_batch_size N        the most images in one forward pass (null: what fits)
   --model.backbone.weights FILE     the ViT's weights, on a machine without the internet
   --trainer.devices N               how many GPUs, or processes on a CPU
-  --trainer.precision P             32-true (default on a CPU) or bf16-mixed (on a GPU)
+  --trainer.precision P             32-true, bf16-mixed or 16-mixed (default: what suits)
 """,
 }
 _TOPICS = {
@@ -63,16 +64,30 @@ def main(words: Sequence[str] | None = None) -> int:
             for name in ("lightning.pytorch", "lightning.fabric"):
                 logging.getLogger(name).setLevel(logging.WARNING)
             module.run(arguments, overrides)
-    except UserError as error:
-        # A loader's worker hands its error over with a traceback in front.
-        print("error:", str(error).rpartition("errors.UserError: ")[2].strip(), file=sys.stderr)
-        return 1
     except Stopped as stop:
         from cauvis_lit.console import out
 
         out.print(str(stop))
         return stop.status
+    except Exception as error:
+        if arguments.debug:
+            traceback.print_exc()
+        print("error:", _explain(error, arguments.debug), file=sys.stderr)
+        return error.status if isinstance(error, UserError) else 1
     return 0
+
+
+def _explain(error: Exception, debug: bool) -> str:
+    if isinstance(error, UserError):
+        # A loader's worker hands its error over with a traceback in front.
+        return str(error).rpartition("errors.UserError: ")[2].strip()
+    lines = ["".join(traceback.format_exception_only(error)).strip()]
+    if (torch := sys.modules.get("torch")) and isinstance(error, torch.OutOfMemoryError):
+        lines.append(
+            "The GPU's memory is full. Try --speed.checkpoint_activations true, or a lower "
+            "--data.device_batch_size or --data.image_size."
+        )
+    return "\n".join(lines if debug else [*lines, "Add --debug for the traceback."])
 
 
 def _split(words: Sequence[str]) -> tuple[list[str], list[str]]:
@@ -94,6 +109,7 @@ def _parser() -> argparse.ArgumentParser:
         description="Train an object detector on one domain so that it holds up in others.",
     )
     parser.add_argument("--version", action="version", version=version("cauvis-lit"))
+    parser.add_argument("--debug", action="store_true", help="print an error's traceback")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, summary: str, needs_config: bool | None) -> argparse.ArgumentParser:
@@ -106,6 +122,12 @@ def _parser() -> argparse.ArgumentParser:
             + "`cauvis-lit fit --print_config` lists them all.",
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,
+        )
+        sub.add_argument(
+            "--debug",
+            action="store_true",
+            default=argparse.SUPPRESS,
+            help="print an error's traceback",
         )
         if needs_config is not None:
             sub.add_argument(
@@ -179,6 +201,9 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("--batch_size", type=int, metavar="N", help="images on each device")
     sub.add_argument("--steps", type=int, default=3, metavar="N", help="timed steps (3)")
     sub.add_argument("--devices", type=int, metavar="N", help="how many devices (1)")
+    sub.add_argument("--json", action="store_true", help="print JSON alone")
+
+    sub = command("doctor", "check that this machine trains correctly, and time its options", False)
     sub.add_argument("--json", action="store_true", help="print JSON alone")
     return parser
 

@@ -6,6 +6,14 @@ from importlib.util import find_spec
 class UserError(Exception):
     """Something that the user can mend. The message names the file or key, and the cause."""
 
+    status = 1
+
+
+class LostRank(UserError):
+    """Another rank has ended. Its own status lets a job script tell this rank from that one."""
+
+    status = 75
+
 
 class Stopped(Exception):
     """The run was saved and has stopped before its end, as it was asked to."""
@@ -15,9 +23,9 @@ class Stopped(Exception):
         self.status = status
 
 
-def first_line(error: BaseException) -> str:
-    """A library's error, short enough to quote as a cause."""
-    return str(error).strip().partition("\n")[0] or type(error).__name__
+def full_message(error: BaseException) -> str:
+    """A library's whole message. Its remedy is often in the last line."""
+    return str(error).strip() or type(error).__name__
 
 
 def require_extra(extra: str, *modules: str) -> None:

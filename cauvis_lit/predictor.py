@@ -18,6 +18,8 @@ from cauvis_lit.structures import Detections, Inputs
 from cauvis_lit.training.checkpoint import Checkpoint
 from cauvis_lit.training.hardware import lone_fabric, precision_of
 from cauvis_lit.training.loading import restore_module, settings_of
+from cauvis_lit.training.pass_size import size_inference_passes
+from cauvis_lit.training.precision import DTYPES
 from cauvis_lit.training.settings import Settings
 
 Picture = str | PathLike[str] | Image.Image | np.ndarray
@@ -30,15 +32,16 @@ class Predictor:
         data, self._path, self._fabric = settings.data(), checkpoint.path, fabric
         self.classes, self.pipeline = data.classes, data.pipeline
         self.detector = restore_module(checkpoint, settings).detector.eval()
-        settings.speed().apply(self.detector, precision_of(fabric))
+        settings.speed().apply(self.detector, precision_of(fabric), fabric.device)
         self.detector.to(fabric.device)
+        size_inference_passes(self.detector, data, fabric.device, DTYPES[precision_of(fabric)])
 
     @classmethod
     def load(
         cls, path: str | PathLike[str], words: Sequence[str], configs: Sequence[str]
     ) -> "Predictor":
         checkpoint = Checkpoint.read(Path(path).expanduser())
-        settings = settings_of(checkpoint, configs, words)
+        settings = settings_of(checkpoint, configs, ["--data.device_batch_size=1", *words])
         fabric = lone_fabric(settings.trainer_arguments())
         with isolate_rng(include_cuda=fabric.device.type == "cuda"):  # Building a model seeds.
             return cls(checkpoint, settings, fabric)

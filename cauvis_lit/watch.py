@@ -2,7 +2,8 @@
 
 The signals are blocked and collected, not handled. A handler would wait for the main thread, which
 may be stuck in an exchange; Lightning and PyTorch install their own; and a loader worker or rank
-would be unguarded while it starts, whereas it inherits the block.
+would be unguarded while it starts, whereas it inherits the block. Windows cannot block signals,
+so there a handler notes them.
 """
 
 import multiprocessing
@@ -13,18 +14,62 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from signal import SIGINT, SIGTERM, SIGUSR1, Signals
+from signal import SIGINT, Signals
 from subprocess import Popen, TimeoutExpired
 from typing import NoReturn
 
-from cauvis_lit.errors import Stopped, UserError
+from cauvis_lit.errors import LostRank, Stopped, UserError
 
 LAUNCHER = "CAUVIS_LIT_LAUNCHER"
 """In the environment: the id of the process that started this rank, if this program did."""
 
-_STOPS = {SIGINT, SIGTERM, SIGUSR1}
+_STOPS = {
+    getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)
+}
 _TICK = 0.05
 _LOST_RANK = re.compile("Connection (closed|reset)|Broken pipe|remote process exited")
+
+
+class _BlockedSignals:
+    @contextmanager
+    def collected(self) -> Iterator[None]:
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOPS)
+        try:
+            yield
+        finally:
+            for number in self.pending():  # Ignoring a signal discards it.
+                signal.signal(number, signal.signal(number, signal.SIG_IGN))
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def pending(self) -> set[int]:
+        return signal.sigpending() & _STOPS
+
+    def take(self) -> int:
+        return signal.sigwait(self.pending())
+
+
+class _HandledSignals:
+    def __init__(self) -> None:
+        self._noted: list[int] = []
+
+    @contextmanager
+    def collected(self) -> Iterator[None]:
+        self._noted.clear()
+        before = {n: signal.signal(n, lambda n, _: self._noted.append(n)) for n in _STOPS}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    def pending(self) -> set[int]:
+        return set(self._noted)
+
+    def take(self) -> int:
+        return self._noted.pop(0)
+
+
+_signals = _BlockedSignals() if hasattr(signal, "pthread_sigmask") else _HandledSignals()
 
 
 class Watch:
@@ -40,28 +85,24 @@ class Watch:
     @property
     def signal(self) -> int:
         """The number of the signal that has asked for a stop, or 0."""
-        return self._signal or max(signal.sigpending() & _STOPS, default=0)
+        return self._signal or max(_signals.pending(), default=0)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Enter this before any other thread starts, so that all of them block the signals."""
         self.unsaved, self.resumes, self.ranks, self._signal = False, False, [], 0
         self._launcher = int(os.environ.pop(LAUNCHER, 0))
-        mask, done = signal.pthread_sigmask(signal.SIG_BLOCK, _STOPS), threading.Event()
+        done = threading.Event()
         thread = threading.Thread(target=self._watch, args=[done], name="watch", daemon=True)
-        thread.start()
-        try:
-            with self._reported_once():
-                yield
-        finally:
-            done.set()
-            thread.join()
-            if multiprocessing.active_children():  # At exit, Python would send them a SIGTERM.
-                signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # PyTorch's reports their end.
-            self._kill_children()
-            for number in signal.sigpending() & _STOPS:  # Ignoring a signal discards it.
-                signal.signal(number, signal.signal(number, signal.SIG_IGN))
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        with _signals.collected():
+            thread.start()
+            try:
+                with self._reported_once():
+                    yield
+            finally:
+                done.set()
+                thread.join()
+                self._kill_children()
 
     @contextmanager
     def _reported_once(self) -> Iterator[None]:
@@ -77,14 +118,14 @@ class Watch:
             if lost or self._launcher:
                 time.sleep(1)  # If the launcher or the thread knows the cause, it ends this first.
             if lost:
-                raise UserError("another rank has ended; its output may say why") from error
+                raise LostRank("another rank has ended; its output may say why") from error
             raise
         self._wait_for_ranks()
 
     def _watch(self, done: threading.Event) -> None:
         while not done.wait(_TICK):
-            if pending := signal.sigpending() & _STOPS:
-                before, self._signal = self._signal, signal.sigwait(pending)
+            if _signals.pending():
+                before, self._signal = self._signal, _signals.take()
                 if before == self._signal == SIGINT:
                     self._end(128 + SIGINT, "Stopped without saving.")
             if self._signal and not self.unsaved:
@@ -115,7 +156,10 @@ class Watch:
                 rank.wait(20)
 
     def _kill_children(self) -> None:
-        for worker in multiprocessing.active_children():
+        workers = multiprocessing.active_children()  # At exit, Python would send them a SIGTERM.
+        if workers and hasattr(signal, "SIGCHLD"):
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # PyTorch's handler reports their end.
+        for worker in workers:
             worker.kill()
         for rank in self.ranks:
             rank.kill()

@@ -36,7 +36,6 @@ data:
   photometric: 0.5
   mosaic: 0.75
   batch_size: 8
-  device_batch_size: 1
   published_min_size: 0
 trainer:
   max_epochs: 12

@@ -38,7 +38,6 @@ data:
   classes: [bus, bike, car, motor, person, rider, truck]
   image_size: 640
   batch_size: 8
-  device_batch_size: 1
   published_min_size: 32
 trainer:
   max_epochs: 12

@@ -26,11 +26,26 @@ if [[ -n ${SLURM_ARRAY_TASK_ID:-} ]]; then
     words=("${words[@]//%a/$SLURM_ARRAY_TASK_ID}")
 fi
 
+# Each task runs in this shell. Under NCCL the others would not notice its failure, and would wait
+# for it, so it ends them. After a stop, or with status 75, the loss of another rank, it does not.
+task='trap : TERM USR1
+cauvis-lit fit "$@"
+status=$?
+if [[ ! $status =~ ^(0|75|124|138|143)$ ]] && ((SLURM_NTASKS > 1)); then
+    sleep 3 # For its message to reach the log.
+    scancel --signal=KILL "$SLURM_JOB_ID.$SLURM_STEP_ID"
+fi
+exit $status'
+
+# KillOnBadExit would send the others SIGTERM, and so pass an error off as a stop. They get ten
+# minutes instead: time for Slurm to find a lost node and requeue the job.
+options=(--kill-on-bad-exit=0 --wait=600 --cpus-per-task="$SLURM_CPUS_PER_TASK")
+# Where each task sees only its own card, NCCL may not reach the node's others.
+[[ -n ${SLURM_GPUS_PER_TASK:-} ]] && options+=(--gpu-bind=none)
+
 # If this script ended on a signal, Slurm would kill the tasks before they have saved.
 trap : TERM USR1
-# After one task has ended, the others get ten minutes: time for Slurm to find a lost node and
-# requeue the job. --kill-on-bad-exit would send them SIGTERM, and so pass an error off as a stop.
-srun --wait=600 --cpus-per-task="$SLURM_CPUS_PER_TASK" cauvis-lit fit "${words[@]}"
+srun "${options[@]}" bash -c "$task" task "${words[@]}"
 status=$?
 
 # Out of time, SIGUSR1 or SIGTERM. A job that is no longer running was cancelled, or is requeued.

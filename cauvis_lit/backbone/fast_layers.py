@@ -15,13 +15,13 @@ def use_fast_layers(vit: nn.Module) -> None:
     """Change each layer's class to the subclass that computes it faster, where there is one."""
     for module in vit.modules():
         parts = {type(part) for part in module.children()}
+        plain = parts <= {nn.Linear, nn.Identity, nn.Dropout}
         if type(module) is nn.Linear:
             module.__class__ = Linear
         elif type(module) is Block and LayerScale in parts:
             module.__class__ = _Block
-        elif type(module) is Attention and parts <= {nn.Linear, nn.Identity, nn.Dropout}:
-            if getattr(module, "gate", None) is None:
-                module.__class__ = _Attention
+        elif type(module) is Attention and plain and not getattr(module, "gate", None):
+            module.__class__ = _Attention
 
 
 class _Attention(Attention):

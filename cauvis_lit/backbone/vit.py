@@ -18,7 +18,7 @@ from cauvis_lit.backbone.weights import (
     hash_weights,
     read_weights,
 )
-from cauvis_lit.errors import UserError, first_line, require_not_negative
+from cauvis_lit.errors import UserError, full_message, require_not_negative
 
 PATCH = 16
 
@@ -137,7 +137,7 @@ def _empty_vit(name: str, image_size: int) -> VisionTransformer:
             )
             use_fast_layers(vit)
     except (RuntimeError, TypeError) as error:
-        raise UserError(f"model.backbone.name: cannot use {name}: {first_line(error)}") from error
+        raise UserError(f"model.backbone.name: cannot use {name}: {full_message(error)}") from error
     if not (
         isinstance(vit, VisionTransformer)
         and vit.num_prefix_tokens == 1

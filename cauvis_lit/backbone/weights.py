@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from cauvis_lit.errors import UserError, first_line
+from cauvis_lit.errors import UserError, full_message
 
 _HUB_FILE = "model.safetensors"
 
@@ -33,7 +33,7 @@ def download_weights(name: str) -> Path:
         return Path(huggingface_hub.hf_hub_download(repository, _HUB_FILE))
     except Exception as error:  # The hub passes on the errors of whichever HTTP client it has.
         raise UserError(
-            f"cannot download {repository}: {first_line(error)}\n"
+            f"cannot download {repository}: {full_message(error)}\n"
             f"Fetch https://huggingface.co/{repository}/resolve/main/{_HUB_FILE} on another "
             "machine, and pass it as --model.backbone.weights FILE."
         ) from error

@@ -1,12 +1,12 @@
 """`benchmark`: time a training step and inference on made-up images."""
 
 import json
-import resource
 import statistics
 import sys
 import time
 from argparse import Namespace
 from collections.abc import Callable
+from contextlib import nullcontext
 
 import torch
 from lightning import Fabric
@@ -14,12 +14,15 @@ from lightning import Fabric
 from cauvis_lit.console import out
 from cauvis_lit.data import DetectionData
 from cauvis_lit.errors import UserError
-from cauvis_lit.structures import Inputs, Step, Targets, TrainingBatch
+from cauvis_lit.structures import Inputs, Step
+from cauvis_lit.training.gpus import require_working
+from cauvis_lit.training.graphs import cuda_graphs
 from cauvis_lit.training.hardware import build_fabric, first_alone, launch, precision_of
 from cauvis_lit.training.module import DetectionModule
+from cauvis_lit.training.pass_size import size_training_passes
+from cauvis_lit.training.precision import DTYPES
 from cauvis_lit.training.settings import Settings
-
-_BOXES = 14  # In each image: about the benchmark's mean.
+from cauvis_lit.training.trial import random_images, with_random_boxes
 
 
 def run(arguments: Namespace, overrides: list[str]) -> None:
@@ -32,21 +35,31 @@ def run(arguments: Namespace, overrides: list[str]) -> None:
     fabric = build_fabric(options)
     precision, steps = precision_of(fabric), arguments.steps
     module = settings.module(pretrained=False)  # Random weights take the same time.
-    compiled = settings.speed().apply(module.detector, precision)
-    count = arguments.batch_size or data.device_batch_size
+    speed, dtype = settings.speed(), DTYPES[precision]
+    graphs, device = speed.cuda_graphs and fabric.device.type == "cuda", fabric.device
 
     def infer() -> None:
         with torch.inference_mode(), fabric.autocast():
             module.detector.detect(*inputs.on(fabric.device))
 
-    alone_s = None
-    if alone := first_alone(fabric, options):  # Before the other ranks start, or while they wait.
-        train = _stepping(alone, module, _made_up(data, count, alone.device), len(data.classes))
-        alone_s, _ = _time(train, steps, alone)
+    def time_training(fabric: Fabric) -> tuple[float, float]:
+        with cuda_graphs(module, data, count, device, dtype) if graphs else nullcontext():
+            return _time(_stepping(fabric, module, data, inputs), steps, fabric)
+
+    alone = first_alone(fabric, options)
+    require_working(device)
+    compiled = speed.apply(module.detector, precision, device)
+    if not arguments.batch_size:
+        size_training_passes(module, data, device, dtype, graphs)
+    count = arguments.batch_size or min(data.device_batch_size, data.batch_size)
+    inputs = random_images(data, count)
+    if device.type == "cuda":
+        inputs = inputs._replace(images=inputs.images.pin_memory())
+        torch.cuda.reset_peak_memory_stats(device)
+    # Before the other ranks start, or while they wait.
+    alone_s = time_training(alone)[0] if alone else None
     launch(fabric)
-    inputs = _made_up(data, count, fabric.device)
-    train = _stepping(fabric, module, inputs, len(data.classes))
-    train_s, train_warmup_s = _time(train, steps, fabric)
+    train_s, train_warmup_s = time_training(fabric)
     module.eval()
     infer_s, infer_warmup_s = _time(infer, steps, fabric)
     figures = {
@@ -68,37 +81,24 @@ def run(arguments: Namespace, overrides: list[str]) -> None:
         "threads": torch.get_num_threads(),
         "precision": precision,
         "compiled": compiled,
+        "kernels": all(getattr(part, "fused", True) for part in module.modules()),
+        "cuda_graphs": graphs,
     }
     if fabric.is_global_zero:
         lines = "\n".join(f"{name:20}{value}" for name, value in result.items())
         out.print(json.dumps(result) if arguments.json else lines)
 
 
-def _made_up(data: DetectionData, count: int, device: torch.device) -> Inputs:
-    shape = count, data.image_size, data.image_size, 3
-    inputs = data.pipeline.batch(list(torch.randint(256, shape, dtype=torch.uint8).numpy()))
-    return inputs._replace(images=inputs.images.pin_memory()) if device.type == "cuda" else inputs
-
-
 def _stepping(
-    fabric: Fabric, module: DetectionModule, inputs: Inputs, classes: int
-) -> Callable[[], None]:
+    fabric: Fabric, module: DetectionModule, data: DetectionData, inputs: Inputs
+) -> Callable[[], object]:
     """A function that takes `fit`'s step, with new boxes each time."""
     module.to(fabric.device)
     model, optimizer = fabric.setup(module, module.configure_optimizers())
-
-    def step() -> None:
-        sides = 0.02 + 0.25 * torch.rand(len(inputs.images), _BOXES, 2)
-        boxes = torch.cat([0.7 * torch.rand_like(sides) + sides / 2, sides], -1)
-        labels = torch.randint(classes, boxes.shape[:2])
-        targets = Targets.pad(list(labels), list(boxes))
-        batch = TrainingBatch(inputs.images, targets, int(labels.sum()), inputs.extents)
-        module.take_step(Step([batch], epoch=0), model, optimizer)
-
-    return step
+    return lambda: module.take_step(Step([with_random_boxes(data, inputs)], 0), model, optimizer)
 
 
-def _time(action: Callable[[], None], steps: int, fabric: Fabric) -> tuple[float, float]:
+def _time(action: Callable[[], object], steps: int, fabric: Fabric) -> tuple[float, float]:
     """The median seconds of a call after the first, and how much longer the first one took."""
     seconds = []
     for _ in range(steps + 1):
@@ -106,7 +106,7 @@ def _time(action: Callable[[], None], steps: int, fabric: Fabric) -> tuple[float
         start = time.perf_counter()
         action()
         if fabric.device.type != "cpu":
-            torch.accelerator.synchronize()
+            torch.accelerator.synchronize(fabric.device)
         seconds.append(time.perf_counter() - start)
     median = statistics.median(seconds[1:])
     return median, max(0.0, seconds[0] - median)
@@ -115,5 +115,11 @@ def _time(action: Callable[[], None], steps: int, fabric: Fabric) -> tuple[float
 def _peak_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
+    if sys.platform == "win32":
+        import psutil
+
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit

@@ -3,8 +3,6 @@
 from argparse import Namespace
 from pathlib import Path
 
-from torch import distributed
-
 from cauvis_lit.commands.fit import fit
 from cauvis_lit.commands.predict import Prediction
 from cauvis_lit.console import err
@@ -14,6 +12,7 @@ from cauvis_lit.predictor import Predictor
 from cauvis_lit.training.checkpoint import Checkpoint
 from cauvis_lit.training.config_files import PACKAGED
 from cauvis_lit.training.hardware import lone_fabric
+from cauvis_lit.training.ranks import alone
 from cauvis_lit.training.run import Run
 from cauvis_lit.training.settings import Settings
 
@@ -28,10 +27,9 @@ def run(arguments: Namespace, overrides: list[str]) -> None:
         make_writable_folder(_FOLDER)
         write_shapes(_FOLDER / ".data.partial")
         (_FOLDER / ".data.partial").rename(_FOLDER / "data")
-    first = fit(settings)
-    if distributed.is_initialized():
-        distributed.destroy_process_group()  # The first rank draws by itself.
-    if first:
+    if not fit(settings):
+        return
+    with alone():  # The first rank draws by itself.
         images = {
             path.name: path
             for split in settings.data().domains.values()

@@ -20,7 +20,7 @@ from cauvis_lit.backbone.weights import hash_weights
 from cauvis_lit.console import err, out
 from cauvis_lit.data.images import IMAGE_SUFFIXES, read_image, walk_files
 from cauvis_lit.data.shapes import draw_scene
-from cauvis_lit.errors import UserError, first_line, require_extra
+from cauvis_lit.errors import UserError, full_message, require_extra
 from cauvis_lit.files import make_writable_folder, read_signed_json, write_signed_json
 from cauvis_lit.portable import Portable
 from cauvis_lit.predictor import Predictor
@@ -81,7 +81,7 @@ def run(arguments: Namespace, overrides: list[str]) -> None:
                     runner = write(program, Path(scratch, name), predictor.classes)
                     files[name] = _compare([runner(batch) for batch in batches], expected)
             except Exception as error:  # The exporters have dozens of types.
-                raise UserError(f"{checkpoint.path}: no {name}: {first_line(error)}") from error
+                raise UserError(f"{checkpoint.path}: no {name}: {full_message(error)}") from error
             del runner
             if files[name]["agree"] < _LEAST_AGREEMENT * files[name]["detections"]:
                 raise UserError(

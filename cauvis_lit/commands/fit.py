@@ -12,17 +12,21 @@ from cauvis_lit.commands.validate import score_all
 from cauvis_lit.console import err, out
 from cauvis_lit.data import DetectionData
 from cauvis_lit.data.checks import remarks
+from cauvis_lit.data.sampler import idle_devices
 from cauvis_lit.errors import UserError, require_positive
 from cauvis_lit.evaluation.table import metrics_table
 from cauvis_lit.training.averaging import Averager
 from cauvis_lit.training.checkpoint import Checkpoint
 from cauvis_lit.training.config_files import as_yaml
 from cauvis_lit.training.ending import Ending
+from cauvis_lit.training.graphs import cuda_graphs
 from cauvis_lit.training.hardware import build_trainer, launch
 from cauvis_lit.training.loading import new_module, restore_module
 from cauvis_lit.training.log import RunLog
 from cauvis_lit.training.module import DetectionModule
 from cauvis_lit.training.monitor import LossMonitor
+from cauvis_lit.training.pass_size import size_training_passes
+from cauvis_lit.training.precision import DTYPES
 from cauvis_lit.training.progress import ProgressBar
 from cauvis_lit.training.ranks import from_each_rank
 from cauvis_lit.training.run import Run, identity
@@ -46,11 +50,12 @@ def run(arguments: Namespace, overrides: list[str]) -> None:
 def fit(settings: Settings) -> bool:
     """Bring the run to its end, or raise `Stopped`. Returns whether this is the first rank."""
     run, data = Run.of(settings), settings.data()
+    if identity_before := run.identity():
+        settings.keep_choices_of(identity_before)
     trainer, saver = _build(settings, run, data)
     launch(trainer)
     watch.resumes = True
     first = trainer.is_global_zero
-    data.check_validation_limit(trainer)
     # Unseen domains don't shape the weights: if they change, they are only scored again.
     prints = {name: split.fingerprint() for name, split in data.domains.items()}
     source = next(iter(prints))
@@ -72,16 +77,24 @@ def fit(settings: Settings) -> bool:
             err.print(line)
         module = restore_module(last, settings) if last else _first_module(settings, first)
         cache, before = run.folder / "compiled", state.get("compiled")
-        saver.compiled = settings.speed().apply(module.detector, trainer.precision, cache, before)
+        speed, device = settings.speed(), trainer.strategy.root_device
+        saver.compiled = speed.apply(module.detector, trainer.precision, device, cache, before)
+        dtype, graphs = DTYPES[trainer.precision], speed.cuda_graphs and device.type == "cuda"
+        chosen = state.get("pass_size")
+        saver.pass_size = size_training_passes(module, data, device, dtype, graphs, chosen)
+        data.check_validation_limit(trainer)
         if first:
             for adapter in module.detector.adapters():
                 for line in adapter.remarks():
                     err.print(line)
             err.print(
                 f"{'Resuming' if last else 'Starting'} {run.folder} at step {step:,} of {steps:,}: "
-                f"{len(data.training_split):,} images, {data.batch_size} a step, "
-                f"{trainer.world_size} × {trainer.strategy.root_device.type}, {trainer.precision}"
+                f"{len(data.training_split):,} images, {data.batch_size} a step and up to "
+                f"{data.device_batch_size} a pass, {trainer.world_size} × {device.type}, "
+                f"{trainer.precision}"
             )
+            if remark := idle_devices(data.batch_size, trainer.world_size):
+                err.print(remark)
             run.write_config(settings)
             saver.run_log.rewind(step, state.get("log"))
             if last:
@@ -89,7 +102,9 @@ def fit(settings: Settings) -> bool:
         saver.resumed = last
         del last, state  # The module and the optimiser have, or will get, their own copies.
         if not trained:
-            trainer.fit(module, data)
+            count = data.pass_size(trainer)
+            with cuda_graphs(module, data, count, device, dtype) if graphs else nullcontext():
+                trainer.fit(module, data)
             step = trainer.global_step
         best = Checkpoint.read(run.best if run.best.exists() else run.last)
         best.load_into(module.detector)
@@ -111,7 +126,6 @@ def _build(settings: Settings, run: Run, data: DetectionData) -> tuple[Trainer, 
     saver = Saver(run, values, log, monitor, averager, scorer, ending)
     bar = ProgressBar(options["enable_progress_bar"])
     trainer = build_trainer(options, [bar, monitor, averager, scorer, ending, saver])
-    data.check_devices(trainer.num_devices * trainer.num_nodes)
     return trainer, saver
 
 

@@ -15,6 +15,8 @@ from cauvis_lit.training.checkpoint import Checkpoint
 from cauvis_lit.training.hardware import build_trainer, launch
 from cauvis_lit.training.loading import restore_module, settings_of, trained_on
 from cauvis_lit.training.module import DetectionModule
+from cauvis_lit.training.pass_size import size_inference_passes
+from cauvis_lit.training.precision import DTYPES
 from cauvis_lit.training.progress import ProgressBar
 from cauvis_lit.training.run import RUNS, Run
 from cauvis_lit.training.scoring import Scorer
@@ -31,9 +33,11 @@ def run(arguments: Namespace, overrides: list[str]) -> None:
     callbacks = [ProgressBar(options["enable_progress_bar"]), scorer]
     trainer = build_trainer(options | {"logger": False}, callbacks)
     launch(trainer)
-    data.check_validation_limit(trainer)
     module = restore_module(checkpoint, settings)
-    settings.speed().apply(module.detector, trainer.precision)
+    settings.speed().apply(module.detector, trainer.precision, trainer.strategy.root_device)
+    dtype = DTYPES[trainer.precision]
+    size_inference_passes(module.detector, data, trainer.strategy.root_device, dtype)
+    data.check_validation_limit(trainer)
     # Not the run's own metrics.json, which these figures, perhaps of other data, would replace.
     folder = arguments.out or checkpoint.path.with_name(f"validate-{checkpoint.path.stem}")
     if trainer.is_global_zero:

@@ -15,7 +15,7 @@ from cauvis_lit.data.mosaic import Mosaics
 from cauvis_lit.data.sampler import Share, derive_seed
 from cauvis_lit.data.split import Split
 from cauvis_lit.data.transforms import Pipeline
-from cauvis_lit.data.workers import CONTEXT, start_worker
+from cauvis_lit.data.workers import start_worker, worker_context
 from cauvis_lit.structures import ImageBatch, Step, Targets, TrainingBatch
 
 
@@ -28,6 +28,9 @@ class TrainingSteps(Dataset[Step]):
 
     def __getitem__(self, share: Share) -> Step:
         batches = [self._batch(indices, share.epoch) for indices in share.batches]
+        for batch, indices in zip(batches, share.batches, strict=True):
+            if share.apart and len(indices) > 1:
+                batch.targets.seeds = [derive_seed(self.seed, share.epoch, i, 1) for i in indices]
         return Step(batches, share.epoch, share.idle)
 
     def _batch(self, indices: list[int], epoch: int) -> TrainingBatch:
@@ -68,7 +71,7 @@ def make_loader(
         collate_fn=_unchanged,
         pin_memory=device.type == "cuda",
         worker_init_fn=start_worker,
-        multiprocessing_context=CONTEXT if workers else None,
+        multiprocessing_context=worker_context() if workers else None,
     )
 
 

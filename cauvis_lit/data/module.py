@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 from cauvis_lit.data.any_format import AnyFormat
 from cauvis_lit.data.labels import fold
 from cauvis_lit.data.loaders import ImageBatches, TrainingSteps, default_workers, make_loader
-from cauvis_lit.data.sampler import EpochPlan, Share, deal_batches
+from cauvis_lit.data.sampler import EpochPlan, Share, deal_batches, share_of
 from cauvis_lit.data.split import Reader, Split
 from cauvis_lit.data.transforms import Pipeline
 from cauvis_lit.errors import UserError, require_fraction, require_not_negative, require_positive
@@ -33,7 +33,8 @@ class DetectionData(lightning.LightningDataModule):
         classes: The class names, in the order of the model's outputs. By default, the data's.
         image_size: Images are stretched to a square of this side, unless `longest_side` is set.
         batch_size: The images of one optimiser step, over all devices.
-        device_batch_size: The most images in one forward pass.
+        device_batch_size: The most images in one forward pass. By default, as many as fit a GPU's
+            free memory, and 1 on a CPU; each image then trains as it would alone.
         flip_probability: How often a training image is mirrored.
         published_min_size: `ap50_published` ignores boxes with a side under this many pixels.
         num_workers: Loader processes for each device. By default, what suits the machine.
@@ -60,7 +61,7 @@ class DetectionData(lightning.LightningDataModule):
         classes: list[str | int] | str | None = None,
         image_size: int = 640,
         batch_size: int = 8,
-        device_batch_size: int = 1,
+        device_batch_size: int | None = None,
         flip_probability: float = 0.5,
         published_min_size: float = 32.0,
         num_workers: int | None = None,
@@ -73,6 +74,8 @@ class DetectionData(lightning.LightningDataModule):
     ) -> None:
         super().__init__()
         require_positive("data", image_size=image_size, batch_size=batch_size)
+        self.automatic_passes = device_batch_size is None
+        device_batch_size = 1 if device_batch_size is None else device_batch_size
         require_positive("data", device_batch_size=device_batch_size)
         require_not_negative("data", published_min_size=published_min_size)
         require_not_negative("data", num_workers=num_workers or 0)
@@ -152,11 +155,10 @@ class DetectionData(lightning.LightningDataModule):
         steps, limit = self.steps_over_all_images, trainer.limit_train_batches
         return min(steps, limit) if isinstance(limit, int) else steps
 
-    def check_devices(self, count: int) -> None:
-        if self.batch_size % count:
-            raise UserError(
-                f"trainer.devices: {count} devices do not divide data.batch_size {self.batch_size}"
-            )
+    def pass_size(self, runner: _Runner) -> int:
+        """The images of this rank's first forward pass in a whole step."""
+        share = share_of(self.batch_size, runner.global_rank, runner.world_size)
+        return max(1, min(self.device_batch_size, share.stop - share.start))
 
     def check_validation_limit(self, trainer: lightning.Trainer) -> None:
         """Lightning would refuse this only when it gets there, perhaps after all the training."""
@@ -169,7 +171,6 @@ class DetectionData(lightning.LightningDataModule):
         self, epoch: int, runner: _Runner, steps: range | None = None
     ) -> DataLoader[Any]:
         """This rank's share of an epoch's optimiser steps: of all, or of the given ones."""
-        self.check_devices(runner.world_size)
         plan = EpochPlan(
             len(self.training_split),
             self.seed,
@@ -179,6 +180,7 @@ class DetectionData(lightning.LightningDataModule):
             self.device_batch_size,
             runner.global_rank,
             runner.world_size,
+            apart=self.automatic_passes,
         )
         return self.loader(self._steps(), plan, runner)
 

@@ -13,6 +13,7 @@ class Share(NamedTuple):
     batches: list[list[int]]
     epoch: int
     idle: bool
+    apart: bool = False  # Whether each image trains as it would in a forward pass of its own.
 
 
 class EpochPlan(Sequence[Share]):
@@ -31,20 +32,41 @@ class EpochPlan(Sequence[Share]):
         device_batch_size: int,
         rank: int,
         ranks: int,
+        apart: bool = False,
     ) -> None:
         self.order = np.random.default_rng([seed, epoch]).permutation(images)
-        self.epoch, self.steps, self.rank = epoch, steps, rank
+        self.epoch, self.steps, self.apart = epoch, steps, apart
         self.batch_size, self.device_batch_size = batch_size, device_batch_size
-        self.share_size = batch_size // ranks
+        self.share = share_of(batch_size, rank, ranks)
 
     def __len__(self) -> int:
         return len(self.steps)
 
     def __getitem__(self, index: int) -> Share:  # type: ignore[override]
         step = self.order[self.steps[index] * self.batch_size :][: self.batch_size].tolist()
-        mine = step[self.rank * self.share_size :][: self.share_size]
+        mine = step[self.share]
         # Every device must join each step's exchange of gradients, if only with zeros.
-        return Share(cut(mine or step[:1], self.device_batch_size), self.epoch, idle=not mine)
+        batches = cut(mine or step[:1], self.device_batch_size)
+        return Share(batches, self.epoch, not mine, self.apart)
+
+
+def share_of(batch_size: int, rank: int, ranks: int) -> slice:
+    """A rank's images in a step. Where they don't divide evenly, the first ranks take one more."""
+    each, left_over = divmod(batch_size, ranks)
+    return slice(*(n * each + min(n, left_over) for n in (rank, rank + 1)))
+
+
+def idle_devices(batch_size: int, ranks: int) -> str | None:
+    """What to say if some devices have less to do than others."""
+    each, busy = divmod(batch_size, ranks)
+    if not busy:
+        return None
+    how = f"take {each} of a step's images and wait for those that take {each + 1}"
+    return (
+        f"data.batch_size is {batch_size}, so {ranks - busy} of {ranks} devices "
+        f"{how if each else 'will idle'}. --data.batch_size {(each + 1) * ranks} would keep all "
+        "busy, but changes the recipe."
+    )
 
 
 def deal_batches(images: int, batch_size: int, rank: int, ranks: int) -> list[list[int]]:

@@ -1,52 +1,25 @@
-"""Loader processes that are sure to start, and that end with their parent."""
+"""Loader processes that leave Ctrl-C to their parent, and end with it."""
 
 import multiprocessing
 import os
+import signal
 import sys
 import threading
-from multiprocessing.connection import Connection
-from multiprocessing.context import ForkContext, ForkProcess
-from typing import Any
+from multiprocessing.context import BaseContext
 
 import cv2
 
-_PATIENCE = 10.0  # Seconds. A fork reports back within milliseconds.
 
+def worker_context() -> BaseContext | None:
+    if sys.platform != "linux" or not hasattr(os, "fork"):
+        return None
+    from cauvis_lit.data.fork import Context
 
-class _Worker(ForkProcess):
-    """Forked again if it never runs.
-
-    A child of Python 3.11 hangs for good if, at the fork, another thread was just entering the
-    interpreter. The threads that exchange tensors between ranks do so after every exchange.
-    """
-
-    running: Connection
-
-    @staticmethod
-    def _Popen(process_obj: Any) -> Any:
-        while True:
-            report, process_obj.running = multiprocessing.Pipe(duplex=False)
-            with report:
-                with process_obj.running:
-                    child = ForkProcess._Popen(process_obj)
-                if report.poll(_PATIENCE):
-                    return child
-            child.kill()
-            child.wait()
-
-    def run(self) -> None:
-        self.running.send_bytes(b"")
-        super().run()
-
-
-class _Context(ForkContext):
-    Process = _Worker
-
-
-CONTEXT = _Context() if sys.platform == "linux" else None
+    return Context()
 
 
 def start_worker(_: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
     cv2.setNumThreads(0)
     threading.Thread(target=_end_with_parent, daemon=True).start()
 

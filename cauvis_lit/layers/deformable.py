@@ -48,6 +48,7 @@ class DeformableAttention(nn.Module):
     def __init__(self, dim: int, heads: int, levels: int, points: int) -> None:
         super().__init__()
         self.heads, self.points = heads, points
+        self.sizes = heads, dim // heads, levels, points
         self.offsets = Linear(dim, heads * levels * points * 2)
         self.weights = Linear(dim, heads * levels * points)
         self.value = Linear(dim, dim)

@@ -23,9 +23,8 @@ def self_attention(qkv: Tensor) -> Tensor:
     head = qkv[0, :, 0, 0]
     if suits_onednn(head, head):
         return _forward(qkv)[0]
-    return F.scaled_dot_product_attention(*(t.transpose(1, 2) for t in qkv.unbind(2))).transpose(
-        1, 2
-    )
+    q, k, v = (t.transpose(1, 2) for t in qkv.unbind(2))
+    return F.scaled_dot_product_attention(q, k, v).transpose(1, 2)
 
 
 def _heads(qkv: Tensor) -> Iterator[tuple[int, int, slice, Tensor, Tensor, Tensor]]:

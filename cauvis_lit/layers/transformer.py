@@ -31,7 +31,7 @@ class EncoderLayer(nn.Module):
         """Tokens x [B, N, C] give [B, N, C]. The context is for the attention."""
         x = x + self.drop(self.attention(x, *context))
         if x.is_cpu and isinstance(self.ffn, MLP) and not torch.compiler.is_compiling():
-            rows = max(1, _HIDDEN_VALUES // self.ffn[0].out_features)
+            rows = max(1, _HIDDEN_VALUES // len(next(self.ffn.parameters())))
             if x.shape[:-1].numel() > 2 * rows and not self.drop.p:
                 weights = [*self.ffn.parameters(), *self.norms.parameters()]
                 return in_chunks(self._feed_forward, x, rows, weights)

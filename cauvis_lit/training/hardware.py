@@ -1,36 +1,36 @@
 """The devices, precision and cluster that a command runs on, as a Trainer or a Fabric."""
 
+import atexit
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import lightning
 import torch
-from lightning.fabric.plugins.environments import (
-    ClusterEnvironment,
-    LightningEnvironment,
-    SLURMEnvironment,
-    TorchElasticEnvironment,
+from lightning.fabric import plugins as fabric_plugins
+from lightning.fabric.plugins.environments import LightningEnvironment
+from lightning.fabric.utilities.distributed import (
+    _destroy_dist_connection,
+    _set_num_threads_if_needed,
 )
-from lightning.fabric.utilities.distributed import _set_num_threads_if_needed
 from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.accelerators import CUDAAccelerator
 from lightning.pytorch.callbacks import (
     Callback,
     Checkpoint,
     StochasticWeightAveraging,
     WeightAveraging,
 )
+from lightning.pytorch.plugins import MixedPrecision
 
-from cauvis_lit.errors import UserError, first_line
+from cauvis_lit.console import err
+from cauvis_lit.errors import UserError, full_message
+from cauvis_lit.training.cluster import OneGpuPerTask, check_launch, find_environment
+from cauvis_lit.training.gpus import require_driver, require_working, unseen_gpu
+from cauvis_lit.training.precision import choose_precision, loss_scaler
 from cauvis_lit.watch import LAUNCHER, watch
 
-_PRECISIONS = {
-    "32": "32-true",
-    "32-true": "32-true",
-    "bf16": "bf16-mixed",
-    "bf16-mixed": "bf16-mixed",
-}
 _STRATEGIES = ("auto", "ddp", "ddp_find_unused_parameters_false", "ddp_find_unused_parameters_true")
 _REPLACED_CALLBACKS = {
     (Checkpoint,): "the run saves itself, see save_every_minutes",
@@ -38,18 +38,45 @@ _REPLACED_CALLBACKS = {
 }
 
 
-def _hardware(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of the `trainer` settings that Fabric shares, with their defaults filled in."""
-    chosen = {key: arguments[key] for key in ("accelerator", "devices", "num_nodes", "strategy")}
-    if chosen["accelerator"] == "auto":
-        chosen["accelerator"] = "cuda" if torch.cuda.device_count() else "cpu"
-    precision = arguments["precision"] or ("32" if chosen["accelerator"] == "cpu" else "bf16")
-    if str(precision) not in _PRECISIONS:
-        raise UserError(f"trainer.precision: {precision} is not offered; use 32-true or bf16-mixed")
-    strategy = chosen["strategy"]
+def _hardware(
+    arguments: Mapping[str, Any], mixed_precision: Callable[..., object], alone: bool = False
+) -> dict[str, Any]:
+    """Those of the `trainer` settings that Fabric shares, with their defaults filled in.
+
+    Args:
+        arguments: The settings.
+        mixed_precision: The Trainer's or Fabric's plugin for it.
+        alone: Whether to take the first device only, whatever job this process is part of.
+    """
+    accelerator, devices = arguments["accelerator"], arguments["devices"]
+    nodes, strategy = arguments["num_nodes"], arguments["strategy"]
     if strategy not in _STRATEGIES and getattr(strategy, "_start_method", None) != "popen":
         raise UserError("trainer.strategy: use auto or ddp; sharding and spawning are not offered")
-    return chosen | {"precision": _PRECISIONS[str(precision)]}
+    if accelerator in ("auto", "gpu") and torch.cuda.device_count():
+        accelerator = "cuda"
+    accelerator = "cpu" if accelerator == "auto" else accelerator
+    environment = LightningEnvironment() if alone else find_environment(accelerator)
+    if isinstance(environment, OneGpuPerTask):
+        if str(devices).isdigit() and (int(devices), nodes) != (1, 1):
+            check_launch(int(devices), nodes)
+        devices, nodes = 1, environment.world_size()
+    if accelerator == "cuda":
+        require_driver()
+        devices = CUDAAccelerator.parse_devices(-1 if devices == "auto" else devices)
+    if alone:
+        devices, nodes, strategy = devices[:1] if isinstance(devices, list) else 1, 1, "auto"
+
+    if accelerator == "cuda":
+        cards = CUDAAccelerator.get_parallel_devices(devices)
+    else:
+        cards = [torch.device("cpu" if accelerator == "cpu" else "mps")]
+    precision = choose_precision(arguments["precision"], cards)
+    chosen = {"accelerator": accelerator, "devices": devices, "num_nodes": nodes}
+    chosen |= {"strategy": strategy, "precision": precision, "plugins": [environment]}
+    if precision == "16-mixed":  # Lightning's default would turn into bf16 on a CPU.
+        plugin = mixed_precision(precision, cards[0].type, loss_scaler(cards[0].type))
+        chosen |= {"precision": None, "plugins": [environment, plugin]}
+    return chosen
 
 
 def build_trainer(arguments: Mapping[str, Any], callbacks: Sequence[Callback]) -> lightning.Trainer:
@@ -67,29 +94,29 @@ def build_trainer(arguments: Mapping[str, Any], callbacks: Sequence[Callback]) -
         "num_sanity_val_steps": arguments["num_sanity_val_steps"] or 0,
         "reload_dataloaders_every_n_epochs": 1,
         "use_distributed_sampler": False,
-        "plugins": [_environment()],
     }
     with _explained():
-        trainer = lightning.Trainer(**{**arguments, **_hardware(arguments), **ours})
+        trainer = lightning.Trainer(**{**arguments, **_hardware(arguments, MixedPrecision), **ours})
     # Otherwise, under SLURM, a stale `hpc_ckpt_1.ckpt` in the folder would replace the weights.
     trainer._checkpoint_connector._user_managed = True
-    _check_launch(trainer.num_devices, trainer.num_nodes)
+    check_launch(trainer.num_devices, trainer.num_nodes)
     return trainer
 
 
 def build_fabric(arguments: Mapping[str, Any]) -> lightning.Fabric:
     with _explained():
-        fabric = lightning.Fabric(**_hardware(arguments), plugins=[_environment()])
-    _check_launch(len(getattr(fabric.strategy, "parallel_devices", [0])), arguments["num_nodes"])
+        hardware = _hardware(arguments, fabric_plugins.MixedPrecision)
+        fabric = lightning.Fabric(**hardware)
+    check_launch(len(getattr(fabric.strategy, "parallel_devices", [0])), hardware["num_nodes"])
     return fabric
 
 
 def lone_fabric(arguments: Mapping[str, Any]) -> lightning.Fabric:
-    """One device, the first unless another is named, whatever job this process is part of."""
-    devices = arguments["devices"][:1] if isinstance(arguments["devices"], list) else 1
-    alone: dict[str, Any] = {"devices": devices, "num_nodes": 1, "strategy": "auto"}
+    """The first of the named devices, whatever job this process is part of."""
     with _explained():
-        return lightning.Fabric(**_hardware(arguments) | alone, plugins=[LightningEnvironment()])
+        fabric = lightning.Fabric(**_hardware(arguments, fabric_plugins.MixedPrecision, alone=True))
+    require_working(fabric.device)
+    return fabric
 
 
 def launch(runner: lightning.Trainer | lightning.Fabric) -> None:
@@ -98,13 +125,18 @@ def launch(runner: lightning.Trainer | lightning.Fabric) -> None:
     Do this before anything that can fail on one rank alone, or the others would wait for it.
     """
     strategy: Any = runner.strategy
+    device = strategy.root_device
 
     def connect() -> None:
         # Lightning would kill this process too when one of them ends, saying nothing of the cause.
         watch.ranks += strategy.launcher.procs
         strategy.launcher.procs.clear()
         del os.environ[LAUNCHER]
+        require_working(strategy.root_device)
         strategy.setup_environment()
+        # Under NCCL, Lightning ends with this collective. A rank that has failed would wait in it
+        # for the others, while they wait for its gradients.
+        atexit.unregister(_destroy_dist_connection)
 
     if strategy.launcher:
         # Otherwise DDP regroups the gradients after its first step. Three or more ranks would then
@@ -113,8 +145,12 @@ def launch(runner: lightning.Trainer | lightning.Fabric) -> None:
         os.environ[LAUNCHER] = str(os.getpid())
         with _explained():
             strategy.launcher.launch(connect)
+    else:
+        require_working(device)
     if isinstance(runner, lightning.Fabric):
         runner.launch()
+    if device.type == "cpu" and runner.is_global_zero and (remark := unseen_gpu()):
+        err.print(remark)
 
 
 def first_alone(fabric: lightning.Fabric, arguments: Mapping[str, Any]) -> lightning.Fabric | None:
@@ -130,39 +166,9 @@ def precision_of(fabric: lightning.Fabric) -> str:
     return str(fabric.strategy.precision.precision)
 
 
-def _slurm_tasks() -> int:
-    """How many copies of this command `srun` started. A batch script or a shell runs it once."""
-    in_shell = "SLURM_PTY_PORT" in os.environ and os.isatty(0)
-    return 1 if in_shell else int(os.environ.get("SLURM_STEP_NUM_TASKS", "1"))
-
-
-def _environment() -> ClusterEnvironment:
-    if TorchElasticEnvironment.detect():
-        return TorchElasticEnvironment()
-    # Left to itself, Lightning takes a lone task for one of several, and it trains on a part of
-    # the data. Its requeueing saves in the middle of a step.
-    with _explained():
-        return (
-            SLURMEnvironment(auto_requeue=False) if _slurm_tasks() > 1 else LightningEnvironment()
-        )
-
-
-def _check_launch(devices: int, nodes: int) -> None:
-    if TorchElasticEnvironment.detect():
-        return
-    if nodes > 1 and _slurm_tasks() == 1 and "NODE_RANK" not in os.environ:
-        raise UserError(f"trainer.num_nodes: {nodes} nodes need srun, torchrun or NODE_RANK")
-    if _slurm_tasks() not in (1, devices * nodes):
-        raise UserError(
-            f"trainer.devices: srun started {_slurm_tasks()} tasks for {devices * nodes} "
-            "devices; make --ntasks-per-node equal trainer.devices, "
-            "and --nodes equal trainer.num_nodes"
-        )
-
-
 @contextmanager
 def _explained() -> Iterator[None]:
     try:
         yield
     except (MisconfigurationException, ImportError, RuntimeError, TypeError, ValueError) as error:
-        raise UserError(f"trainer: {first_line(error)}") from error
+        raise UserError(f"trainer: {full_message(error)}") from error

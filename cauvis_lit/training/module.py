@@ -141,6 +141,7 @@ class DetectionModule(lightning.LightningModule):
             group["steps"] = taken = group.get("steps", 0) + 1  # Saved with the optimiser.
             group["lr"] = rate * group["lr_scale"] * min(1, taken / max(1, self.warmup_steps))
         trained = [p for group in optimizer.param_groups for p in group["params"]]
+        extras = self._unscale(optimizer)
         norm = nn.utils.clip_grad_norm_(trained, self.clip_norm)
         optimizer.step()
         optimizer.zero_grad()
@@ -150,7 +151,7 @@ class DetectionModule(lightning.LightningModule):
         terms = sum_over_ranks(torch.stack(sums).sum(0))
         names = [f"{name}_{term}" for name in losses for term in TERMS]
         figures = dict(zip(names, terms.flatten(), strict=True))
-        return {"loss": terms.sum(), **figures, "gradient_norm": norm}
+        return {"loss": terms.sum(), **figures, "gradient_norm": norm, **extras}
 
     def validation_step(self, batch: ImageBatch, *_: int) -> Detections:  # type: ignore[override]
         return self.detector.detect(*batch.inputs)
@@ -168,6 +169,17 @@ class DetectionModule(lightning.LightningModule):
         mine = torch.tensor([0 if step.idle else count for count in counts.values()])
         totals = sum_over_ranks(mine.to(self.device, non_blocking=True))
         return dict(zip(counts, totals, strict=True))
+
+    def _unscale(self, optimizer: Any) -> dict[str, Tensor]:
+        """In float16, take the loss scale out of the gradients, and return it for the log.
+
+        If they have overflowed, the scaler skips the optimiser's step and halves the scale.
+        """
+        plugin = self.fabric.strategy.precision if self.fabric else self.trainer.precision_plugin
+        if (scaler := getattr(plugin, "scaler", None)) is None:
+            return {}
+        scaler.unscale_(optimizer.optimizer)
+        return {"loss_scale": scaler.scale(torch.ones((), device=self.device))}
 
     def _no_sync(self, model: Any) -> AbstractContextManager[Any]:
         if self.fabric is not None:

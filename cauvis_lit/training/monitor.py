@@ -12,6 +12,8 @@ from lightning.pytorch.callbacks import Callback
 from cauvis_lit.console import err
 from cauvis_lit.errors import UserError
 
+_LEAST_LOSS_SCALE = 2.0**-10  # What still overflows at this scale is not cured by a lower one.
+
 
 class LossMonitor(Callback):
     """Logs the means since its last entry, every `log_every_n_steps` and at each epoch's end.
@@ -71,16 +73,20 @@ class LossMonitor(Callback):
         if not self._unread:
             return
         (step, values), self._unread = self._unread, None
-        self._window.append(values.tolist())
-        # The figures are those of all ranks, so all ranks stop together.
-        for name, value in zip(self._names, self._window[-1], strict=True):
-            if not math.isfinite(value):
-                raise UserError(
-                    f"step {step}: the {name.replace('_', ' ')} is {value}, not finite. The run "
-                    "has stopped, and its checkpoints are as they were. A lower model.lr may help."
+        figures = dict(zip(self._names, values.tolist(), strict=True))
+        # The figures are those of all ranks, so all ranks skip or stop together.
+        overflow = not math.isfinite(figures["gradient_norm"])
+        if overflow and figures.get("loss_scale", 0) > _LEAST_LOSS_SCALE:
+            if trainer.is_global_zero:
+                scale = figures["loss_scale"]
+                err.print(
+                    f"step {step} is skipped: float16 overflowed at a loss scale of {scale:g}"
                 )
+        else:
+            _require_finite(figures, step)
+            self._window.append(list(figures.values()))
         every = trainer.log_every_n_steps  # type: ignore[attr-defined]
-        if every and step % every == 0:
+        if every and step % every == 0 and self._window:
             self._log(trainer, step)
 
     def _log(self, trainer: Trainer, step: int) -> None:
@@ -96,4 +102,14 @@ class LossMonitor(Callback):
             err.print(
                 f"epoch {trainer.current_epoch + 1}  step {step}  loss {figures['loss']:.3f}  "
                 f"{figures['seconds_per_step']:.3f} s a step"
+            )
+
+
+def _require_finite(figures: dict[str, float], step: int) -> None:
+    for name, value in figures.items():
+        if not math.isfinite(value):
+            remedy = ", or --trainer.precision 32-true," if "loss_scale" in figures else ""
+            raise UserError(
+                f"step {step}: the {name.replace('_', ' ')} is {value}, not finite. The run has "
+                f"stopped, and its checkpoints are as they were. A lower model.lr{remedy} may help."
             )

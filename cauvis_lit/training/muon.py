@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from cauvis_lit.training.gpus import has_native_bf16
+
 _MOMENTUM = 0.95
 _QUINTIC = 3.4445, -4.775, 2.0315  # Five rounds of it take singular values to about 1.
 _ADAM_RMS = 0.2  # Of AdamW's step at a rate of 1. Matching it lets one rate serve both.
@@ -20,9 +22,10 @@ class MuonAdamW(torch.optim.AdamW):
 
     def step(self, closure: Any = None) -> Any:
         result = closure() if closure else None
-        if getattr(self, "found_inf", False):  # A `GradScaler` leaves it to us to skip the step.
-            return result
         for group in self.param_groups:
+            # A `GradScaler` leaves it to us to skip a step. AdamW does so without a wait.
+            if group.get("muon") and getattr(self, "found_inf", False):
+                return result
             by_shape: dict[torch.Size, list[Tensor]] = {}
             for matrix in group["params"] if group.get("muon") else ():
                 if matrix.grad is not None:
@@ -63,7 +66,7 @@ def orthogonalise(x: Tensor) -> Tensor:
         return orthogonalise(x.mT).mT.contiguous()
     a, b, c = _QUINTIC
     x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)
-    if not x.is_cpu or torch.cpu._is_avx512_bf16_supported():
+    if has_native_bf16(x.device):
         x = x.bfloat16()
     with torch.autocast(x.device.type, enabled=False):
         for _ in range(5):

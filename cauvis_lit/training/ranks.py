@@ -1,7 +1,8 @@
 """Exchanges between ranks, which do nothing in a single process."""
 
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -9,13 +10,26 @@ from torch import Tensor, distributed
 
 T = TypeVar("T")
 
+_alone = False
+
 
 def count_ranks() -> int:
-    return distributed.get_world_size() if distributed.is_initialized() else 1
+    return distributed.get_world_size() if distributed.is_initialized() and not _alone else 1
 
 
 def _rank() -> int:
-    return distributed.get_rank() if distributed.is_initialized() else 0
+    return distributed.get_rank() if count_ranks() > 1 else 0
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """Meanwhile this rank works as a single process. Leaving the group would be a collective."""
+    global _alone
+    _alone = True
+    try:
+        yield
+    finally:
+        _alone = False
 
 
 def sum_over_ranks(values: Tensor) -> Tensor:
@@ -54,4 +68,6 @@ def gather(mine: dict[int, T]) -> dict[int, T]:
         return mine
     parts: list[dict[int, T]] = [{} for _ in range(count_ranks())]
     distributed.gather_object(mine, None if distributed.get_rank() else parts)
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()  # NCCL may still be sending, and this rank may be about to exit.
     return {index: result for part in parts for index, result in part.items()}

@@ -1,11 +1,11 @@
 """A run's folder: what is in it, who may write to it, and whether a command continues it."""
 
 import dataclasses
-import fcntl
 import json
 import re
+import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +45,7 @@ class Run:
             raise UserError(f"{self.lock}: cannot write it: {error.strerror}") from error
         with file:
             try:
-                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                _lock(file.fileno())
             except (BlockingIOError, PermissionError) as error:
                 raise UserError(f"{self.folder}: another job is using this run") from error
             except OSError:
@@ -64,6 +64,13 @@ class Run:
         if checkpoint.training is None:
             raise UserError(f"{self.last}: it holds weights only, so no run can go on from it")
         return checkpoint
+
+    def identity(self) -> dict[str, Any] | None:
+        """That of the run which the folder holds, if any. The error comes when it is resumed."""
+        with suppress(UserError):
+            if training := Checkpoint.read(self.last).training:
+                return training["identity"]
+        return None
 
     def ensure_best(self, last: Checkpoint) -> None:
         """The first `best.ckpt` follows the first `last.ckpt`, so that no kill leaves it alone."""
@@ -103,6 +110,17 @@ class Run:
                 "Undo that to go on with it, or start anew with --trainer.default_root_dir DIR; "
                 f"for the same model, --start_from {self.last} keeps what it has learned."
             )
+
+
+def _lock(descriptor: int) -> None:
+    if sys.platform == "win32":
+        import msvcrt
+
+        msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+    else:
+        import fcntl
+
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
 def identity(

@@ -42,6 +42,7 @@ class Saver(callbacks.Checkpoint):
     ending: Ending
     identity: dict[str, Any] = field(default_factory=dict)
     compiled: bool = False
+    pass_size: int | None = None  # The images of a forward pass, where the run chose them.
     resumed: Checkpoint | None = None
 
     def __post_init__(self) -> None:
@@ -56,6 +57,8 @@ class Saver(callbacks.Checkpoint):
         self.resumed, self._best = None, state["best_score"]
         self.data.scoring_due = state.get("scoring_due", False)
         trainer.optimizers[0].load_state_dict(state["optimizer"])
+        if scaler := state.get("loss_scaler"):
+            trainer.precision_plugin.load_state_dict(scaler)
         for callback in trainer.callbacks:  # type: ignore[attr-defined]
             if callback.state_key in state["callbacks"]:
                 callback.load_state_dict(state["callbacks"][callback.state_key])
@@ -119,6 +122,8 @@ class Saver(callbacks.Checkpoint):
                 "identity": self.identity,
                 "compiled": self.compiled,
                 "optimizer": move_data_to_device(trainer.optimizers[0].state_dict(), "cpu"),
+                "loss_scaler": trainer.precision_plugin.state_dict(),
+                "pass_size": self.pass_size,
                 "best_score": self._best,
                 "scoring_due": scoring_due,
                 "log": self.run_log.position(),

@@ -140,9 +140,19 @@ class Settings:
 
     def speed(self) -> Speed:
         speed = Speed(**self._arguments("speed"))
-        if speed.compile and self._values.data.longest_side:
-            raise UserError("speed.compile: with data.longest_side, each batch would compile anew")
+        for key in ("compile", "cuda_graphs"):
+            if getattr(speed, key) and self._values.data.longest_side:
+                raise UserError(f"speed.{key}: with data.longest_side, each batch has a new shape")
         return speed
+
+    def keep_choices_of(self, run: Mapping[str, Any]) -> None:
+        """What is left to the program stays as it was in this run's `identity`, on any machine."""
+        if self._values.trainer.precision is None:
+            self._values.trainer.precision = run.get("trainer.precision")
+        size = run.get("data.device_batch_size")
+        if size and self._values.data.device_batch_size is None:
+            self._values.data.device_batch_size = self.data().device_batch_size = size
+            self.data().automatic_passes = False
 
     def trainer_arguments(self) -> dict[str, Any]:
         return self._arguments("trainer")

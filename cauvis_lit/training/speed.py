@@ -1,9 +1,7 @@
-"""Ways of running the detector that change its time and memory, but not what it computes."""
+"""Ways of running the detector that change its time and memory, and only round differently."""
 
-import ctypes
 import functools
 import os
-import platform
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,8 +14,13 @@ from torch.utils.checkpoint import checkpoint
 from cauvis_lit.backbone.low_rank import LowRank
 from cauvis_lit.console import err
 from cauvis_lit.detector import Detector
-from cauvis_lit.errors import UserError
+from cauvis_lit.errors import UserError, full_message
+from cauvis_lit.layers.deformable import DeformableAttention
+from cauvis_lit.layers.sampling.check import error_of_kernel, tolerance
 from cauvis_lit.layers.transformer import DecoderLayer, EncoderLayer
+from cauvis_lit.training.precision import DTYPES
+
+_CPU = torch.device("cpu")
 
 
 @dataclass
@@ -29,15 +32,28 @@ class Speed:
             and on a GPU it has not been measured.
         checkpoint_activations: Whether to compute each layer again in the backward pass, in place
             of holding its activations: slower, for small cards.
+        kernels: Whether deformable attention uses its kernel. On a GPU, the kernel is first
+            compared with the plain form, and left out if it fails.
+        cuda_graphs: Whether training replays the backbone, neck, encoder and decoder as CUDA
+            graphs, which spares the host from launching their operators.
+        tf32: Whether a GPU rounds the inputs of float32 products to 10 bits, for its tensor cores.
     """
 
     compile: bool = False
     checkpoint_activations: bool = False
+    kernels: bool = True
+    cuda_graphs: bool = False
+    tf32: bool = False
+
+    def __post_init__(self) -> None:
+        if self.cuda_graphs and self.checkpoint_activations:
+            raise UserError("speed.cuda_graphs: it cannot be combined with checkpoint_activations")
 
     def apply(
         self,
         detector: Detector,
         precision: str,
+        device: torch.device = _CPU,
         cache: Path | None = None,
         compiled_before: bool | None = None,
     ) -> bool:
@@ -46,10 +62,14 @@ class Speed:
         Args:
             detector: Changed in place.
             precision: As Lightning names it.
+            device: Where the detector is going to run.
             cache: Where compiled code is kept, in place of the machine's temporary folder.
             compiled_before: What a resumed run decided at its start. The paths round differently.
         """
-        _keep_freed_memory()
+        dtype, on_gpu = DTYPES[precision], device.type == "cuda"
+        fused = self.kernels and (not on_gpu or _check_kernel(detector, device, dtype))
+        if self.tf32 and on_gpu:
+            torch.backends.cuda.matmul.allow_tf32 = True
         compiled = self._compiles(compiled_before)
         if compiled and cache:
             os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache.absolute())
@@ -57,10 +77,12 @@ class Speed:
             # Past its limit of 8 shapes a layer runs uncompiled, so a resume would round otherwise.
             torch._dynamo.config.recompile_limit = 256
         for module in detector.modules():
-            if isinstance(module, nn.Linear | LowRank) and precision == "bf16-mixed":
+            if isinstance(module, DeformableAttention):
+                module.fused = fused
+            if isinstance(module, nn.Linear | LowRank):
                 for weight in module.parameters(recurse=False):
                     if not weight.requires_grad:  # Autocast would do this anew in every pass.
-                        weight.data = weight.data.bfloat16()
+                        weight.data = weight.data.to(dtype)
             if self.checkpoint_activations and isinstance(module, Block | EncoderLayer):
                 again = functools.partial(checkpoint, module.forward, use_reentrant=False)
                 module.forward = again  # type: ignore[method-assign]
@@ -79,10 +101,16 @@ class Speed:
         return False
 
 
-def _keep_freed_memory() -> None:
-    """Have glibc reuse freed tensors' memory. Faulting it in anew is a fifth of a step on a CPU."""
-    if platform.libc_ver()[0] == "glibc":
-        # Fast bins would keep the scraps that alignment leaves from merging with their blocks.
-        fast_bin_size, trim_threshold, most_mappings = 1, -1, -4  # As malloc.h numbers them.
-        for option, value in {fast_bin_size: 0, trim_threshold: -1, most_mappings: 0}.items():
-            ctypes.CDLL(None).mallopt(option, value)
+def _check_kernel(detector: Detector, device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether the GPU's kernel gives the plain form's results, at this detector's sizes."""
+    layers = [module for module in detector.modules() if isinstance(module, DeformableAttention)]
+    for sizes in {layer.sizes for layer in layers}:
+        try:
+            error = error_of_kernel(device, dtype, *sizes)
+            problem = "" if error < tolerance(dtype) else f"it is off by {error:.1e}"
+        except Exception as failure:  # Triton is missing, or has no C compiler, or cannot compile.
+            problem = " ".join(full_message(failure).split())
+        if problem:
+            err.print(f"Going on without the Triton kernel, slower and in more memory: {problem}")
+            return False
+    return True

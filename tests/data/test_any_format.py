@@ -131,7 +131,6 @@ def test_classes_of_the_users_choice(word, classes):
 def test_the_custom_configs_need_no_data_until_it_is_read(name):
     bare = Settings([name])
     assert (bare.as_dict()["data"]["classes"], len(bare.data().classes)) == (None, 1)
-    bare.data().check_devices(4)
     with pytest.raises(UserError, match=r"--data\.root DIR"):
         remarks(bare.data(), training=True)
     found = Settings([name], ["--data.root", export("yolo", "d", valid=BOTH)]).as_dict()

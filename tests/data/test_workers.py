@@ -3,7 +3,6 @@ import time
 
 import torch
 
-from cauvis_lit.data import workers
 from cauvis_lit.data.loaders import make_loader
 
 
@@ -17,6 +16,6 @@ def test_a_worker_that_hangs_in_its_fork_is_replaced(monkeypatch):
         return pid
 
     monkeypatch.setattr(os, "fork", first_hangs)
-    monkeypatch.setattr(workers, "_PATIENCE", 1.0)
+    monkeypatch.setattr("cauvis_lit.data.fork._PATIENCE", 1.0)
     assert list(make_loader("abc", [2, 0], 1, torch.device("cpu"))) == ["c", "a"]
     assert len(children) >= 2

@@ -53,7 +53,7 @@ class Stalls(TorchDispatchMode):
 def test_a_step_waits_for_its_device_once_and_its_shapes_do_not_vary(module, monkeypatch):
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda _=None: False)
-    module.manual_backward = torch.Tensor.backward
+    module.manual_backward, module.fabric = torch.Tensor.backward, Fabric(accelerator="cpu")
     module.to("meta")
     trained = [p for p in module.parameters() if p.requires_grad]
     optimizer = torch.optim.SGD([{"params": trained, "lr_scale": 1}])  # Meta has no fused AdamW.

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-
 KERNELS = {"cpu": "cauvis_lit.layers.sampling.cpu", "cuda": "cauvis_lit.layers.sampling.cuda"}
 """The module for each type of device. It is imported at its first use, with Numba or Triton."""
 

@@ -1,0 +1,139 @@
+"""`doctor`: check that this machine trains correctly, and find its fastest settings."""
+
+import json
+import math
+import os
+import time
+from argparse import Namespace
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from cauvis_lit.console import err, out
+from cauvis_lit.doctor import comparisons, machine, runs
+from cauvis_lit.doctor.isolation import Result, isolated
+from cauvis_lit.errors import UserError
+from cauvis_lit.training.settings import Settings
+
+_SECONDS = {"cpu": 100, "gpu": 455}  # After the imports. What does not fit in is skipped.
+_CHECK_SECONDS = 200  # A check that takes longer has hung.
+_GAIN = 1.05  # A smaller one may be noise.
+_ON_GPU_ONLY = "cuda_graphs", "tf32"
+
+
+def run(arguments: Namespace, overrides: list[str]) -> None:
+    os.environ.pop("SLURM_STEP_NUM_TASKS", None)  # Under srun, each task checks what it sees.
+    configs = arguments.config or ["custom_small"]
+    doctor = _Doctor(Settings(configs, overrides), (err if arguments.json else out).print)
+    doctor.examine([*(f"--config={config}" for config in configs), *overrides])
+    if arguments.json:
+        out.print(json.dumps(doctor.report))
+    if failed := [name for name, check in doctor.checks.items() if check["status"] == "fail"]:
+        raise UserError(f"these checks failed: {', '.join(failed)}")
+
+
+class _Doctor:
+    def __init__(self, settings: Settings, say: Callable[[str], None]) -> None:
+        self.settings, self.say, self.start = settings, say, time.monotonic()
+        self.speed, self.deadline, self.checks = settings.speed(), math.inf, dict[str, Result]()
+        self.report: dict[str, Any] = {"versions": machine.versions(), "checks": self.checks}
+
+    def examine(self, config: list[str]) -> None:
+        self.say(", ".join(f"{name} {number}" for name, number in self.report["versions"].items()))
+        trainer = self.settings.trainer_arguments()
+        asked = [
+            f"--trainer.{key}={trainer[key]}"
+            for key in ("accelerator", "devices", "precision")
+            if trainer[key] is not None
+        ]
+        found = self.check("devices", machine.devices, asked)
+        if found["status"] != "pass":
+            return
+        for card in found["cards"]:
+            self.say("GPU {index}: {name}, sm_{sm}, {free_gib} of {gib} GiB free".format(**card))
+        device, precision, ranks = torch.device(found["device"]), found["precision"], found["count"]
+        self.report |= {"cards": found["cards"], "precision": precision}
+        self.deadline = self.start + _SECONDS["cpu" if device.type == "cpu" else "gpu"]
+
+        for name in ("sampling", "vit_block", "encoder_chunks", "against_cpu"):
+            self.check(name, getattr(comparisons, name), device, precision)
+        for name in ("checkpoint_activations", *_ON_GPU_ONLY):
+            self.check(name, comparisons.option, name, device, precision)
+        on_all = [
+            *asked,
+            f"--trainer.accelerator={device.type}",
+            f"--trainer.precision={precision}",
+        ]
+        on_one = [*on_all, f"--trainer.devices={1 if device.index is None else [device.index]}"]
+        self.check("run", runs.train_and_resume, on_one, 1)
+        self.check("distributed", runs.distributed, on_all, ranks)
+        self.check("rank_failure", runs.rank_failure, on_all, ranks)
+        share = math.ceil(self.settings.data().batch_size / ranks)  # No pass is larger than this.
+        self.time_options([*config, *on_one, f"--data.batch_size={share}"], device, precision)
+
+    def time_options(self, flags: list[str], device: torch.device, precision: str) -> None:
+        """Each alone against the config's own settings, and then the winners together."""
+        on_gpu = device.type == "cuda"
+        flags = [*flags, f"--steps={10 if on_gpu else 2}", "--trainer.num_nodes=1"]
+        rates = {"": self.rate("time_default", flags)}
+        names = ["checkpoint_activations", "kernels", *(_ON_GPU_ONLY if on_gpu else ()), "compile"]
+        for name in names:
+            if name == "compile":  # Last, since it is the slowest by far.
+                self.check(name, comparisons.option, name, device, precision)
+            flag = f"--speed.{name}={json.dumps(not getattr(self.speed, name))}"
+            if problem := self.obstacle(name):
+                self.note(f"time_{name}", {"status": "skipped", "detail": problem})
+            else:
+                rates[flag] = self.rate(f"time_{name}", [*flags, flag])
+        default = rates[""] or math.inf
+        winners = [flag for flag in rates if rates[flag] > _GAIN * default]
+        if "--speed.cuda_graphs=true" in winners:  # They exclude each other.
+            winners = [flag for flag in winners if "checkpoint_activations" not in flag]
+        if len(winners) > 1:
+            rates[" ".join(winners)] = self.rate("time_together", [*flags, *winners])
+        best = max(rates, key=rates.__getitem__) if winners else ""
+        self.report["flags"] = best.split()
+        if best:
+            self.say(f"Fastest: {best}, at {rates[best] / default:.2f} times the config's rate.")
+        elif rates[""]:
+            self.say("No option that was timed beats the config's own settings.")
+
+    def obstacle(self, name: str) -> str | None:
+        """Why this option cannot be timed, if it cannot."""
+        if self.checks["time_default"]["status"] == "skipped":
+            return "there was no time left for it"
+        if self.checks.get(name, {"status": "pass"})["status"] != "pass":
+            return "its check has not passed"
+        if name in ("compile", "cuda_graphs") and self.settings.data().pipeline.longest_side:
+            return "it needs images of one size"
+        other = {"cuda_graphs": "checkpoint_activations", "checkpoint_activations": "cuda_graphs"}
+        if name in other and getattr(self.speed, other[name]):
+            return f"it cannot be combined with speed.{other[name]}"
+        return None
+
+    def rate(self, name: str, flags: list[str]) -> float:
+        result = self.check(name, machine.benchmark, Path.cwd(), flags, limit=math.inf)
+        return result.get("train_images_per_s", 0.0)
+
+    def check(
+        self,
+        name: str,
+        function: Callable[..., Result],
+        *arguments: object,
+        limit: float = _CHECK_SECONDS,
+    ) -> Result:
+        """Running past `limit` is a failure. Running past the deadline is not."""
+        result: Result = {"status": "skipped", "detail": "there was no time left for it"}
+        if (left := self.deadline - time.monotonic()) > 1:
+            found = isolated(function, *arguments, seconds=min(left, limit))
+            result = result if found.get("timed_out") and left < limit else found
+        return self.note(name, result)
+
+    def note(self, name: str, result: Result) -> Result:
+        self.checks[name] = result
+        self.say(f"{result['status']:9}{name:29}{result['detail']}")
+        if result.get("output"):
+            err.print(result["output"])
+        return result

@@ -1,0 +1,44 @@
+"""A training pass on made-up images: to time it, to measure its memory, or to capture it."""
+
+import torch
+
+from cauvis_lit.data import DetectionData
+from cauvis_lit.structures import Inputs, Targets, TrainingBatch
+from cauvis_lit.training.module import DetectionModule
+
+_BOXES = 14  # In each image: about the benchmark's mean.
+
+
+def random_images(data: DetectionData, count: int, side: int | None = None) -> Inputs:
+    side = side or data.image_size
+    pixels, extents = data.pipeline.stack(
+        torch.randint(256, (count, 3, side, side)).byte().unbind()
+    )
+    return Inputs(pixels, torch.full((count, 2), side), extents)
+
+
+def with_random_boxes(data: DetectionData, inputs: Inputs) -> TrainingBatch:
+    count = len(inputs.images)
+    sides = 0.02 + 0.25 * torch.rand(count, _BOXES, 2)
+    boxes = torch.cat([0.7 * torch.rand_like(sides) + sides / 2, sides], -1)
+    labels = torch.randint(len(data.classes), boxes.shape[:2])
+    targets = Targets.pad(list(labels), list(boxes))
+    if data.automatic_passes and count > 1:
+        targets.seeds = torch.randint(2**31, (count,)).tolist()
+    return TrainingBatch(inputs.images, targets, int(labels.sum()), inputs.extents)
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    return torch.autocast(device.type, dtype, dtype != torch.float32, cache_enabled=False)
+
+
+def loss_of(module: DetectionModule, batch: TrainingBatch, dtype: torch.dtype) -> torch.Tensor:
+    """The loss of one forward pass, without Lightning and without other ranks."""
+    device = module.device
+    counts = module.detector.head.count_positives(batch.targets)
+    positives = {name: torch.tensor(count, device=device) for name, count in counts.items()}
+    extents = None if batch.extents is None else batch.extents.to(device)
+    torch.manual_seed(batch.seed)
+    with autocast(device, dtype):
+        losses = module(batch.images.to(device), batch.targets, positives, extents)
+    return torch.cat(list(losses.values())).sum()

@@ -2,8 +2,10 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
+import torch
 
 from tests.helpers import TINY, in_new_process, read_json
 
@@ -45,3 +47,19 @@ def test_the_demo_draws_after_training_on_two_ranks_in_bf16():
     result = in_new_process("demo", *vit, *hardware, *short)
     assert result.returncode == 0, result.stderr
     assert Path("cauvis-demo/detections/detections.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("error", "advice"),
+    [
+        (RuntimeError("CUDA error\nTry this."), "RuntimeError: CUDA error\nTry this.\nAdd --debug"),
+        (torch.OutOfMemoryError("No memory."), "No memory.\nThe GPU's memory is full. Try --speed"),
+    ],
+)
+def test_a_librarys_error_is_given_whole_and_its_traceback_on_request(
+    error, advice, cli, monkeypatch
+):
+    monkeypatch.setattr("cauvis_lit.commands.check.run", Mock(side_effect=error))
+    assert "Traceback" not in cli("check", error=advice).err
+    for argv in (["check", "--debug"], ["--debug", "check"]):
+        assert "Traceback" in cli(*argv, error=str(error)).err

@@ -1,11 +1,12 @@
 import math
 
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from cauvis_lit.data.loaders import TrainingSteps, default_workers
-from cauvis_lit.data.sampler import EpochPlan, Share, deal_batches
+from cauvis_lit.data.sampler import EpochPlan, Share, deal_batches, idle_devices, share_of
 from cauvis_lit.training.settings import Settings
 from tests.helpers import TINY, annotation
 
@@ -18,11 +19,25 @@ def steps_of(images, epoch, batch, most, ranks):
     return [[i for s in step if not s.idle for item in s.batches for i in item] for step in shares]
 
 
-@given(st.integers(1, 60), st.integers(1, 4), st.integers(1, 4), st.integers(1, 3))
-def test_an_epoch_has_each_image_once_in_steps_that_ignore_the_devices(images, ranks, share, most):
-    steps = steps_of(images, 0, ranks * share, most, ranks)
+@given(st.integers(1, 60), st.integers(1, 9), st.integers(1, 12), st.integers(1, 3))
+def test_an_epoch_has_each_image_once_in_steps_that_ignore_the_devices(images, ranks, batch, most):
+    steps = steps_of(images, 0, batch, most, ranks)
     assert sorted(index for step in steps for index in step) == list(range(images))
-    assert steps == steps_of(images, 0, ranks * share, 1, ranks=1)
+    assert steps == steps_of(images, 0, batch, 1, ranks=1)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "shares", "remark"),
+    [
+        (3, [3, 3, 2], "1 of 3 devices take 2 of a step's images"),
+        (6, [2, 2, 1, 1, 1, 1], "--data.batch_size 12 would keep all busy"),
+        (8, [1] * 8, None),
+        (9, [1] * 8 + [0], "1 of 9 devices will idle"),
+    ],
+)
+def test_a_step_of_eight_is_shared_as_evenly_as_it_can_be(ranks, shares, remark):
+    assert [len(range(8)[share_of(8, rank, ranks)]) for rank in range(ranks)] == shares
+    assert remark in idle_devices(8, ranks) if remark else idle_devices(8, ranks) is None
 
 
 def test_each_epoch_has_its_own_order():

@@ -61,7 +61,7 @@ def compare(inputs, levels):
 
 @given(SHAPES, st.integers(1, 3), st.integers(1, 3), st.sampled_from([5, 32]), st.integers(1, 3))
 def test_the_numba_kernel_is_the_plain_form(shapes, batch, heads, dim, points):
-    compare(*case(shapes, batch, 9, heads, dim, points))
+    compare(*case(shapes, batch, 41, heads, dim, points))
 
 
 def test_the_triton_kernel_is_the_plain_form(triton):

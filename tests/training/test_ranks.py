@@ -26,6 +26,7 @@ from tests.helpers import (
     weights,
     write_video,
 )
+from tests.stops import read_log
 
 
 def on_two_ranks(*words):
@@ -43,6 +44,15 @@ def test_two_ranks_make_the_updates_of_one_that_accumulates(trained, data):
     apart = torch.cat([(one[name] - two[name]).flatten() for name in one])
     assert apart.norm() < 0.02 * moved.norm()
     assert len(two["backbone.adapter.prompts"].unique(dim=0)) == 1
+
+
+def test_three_ranks_share_a_step_of_two_images(data, cli):
+    fit = "fit", "-c", TINY, "--data.batch_size=2", "--trainer.max_steps=3"
+    cli(*fit, "--trainer.default_root_dir=one")
+    result = in_new_process(*fit, "--trainer.default_root_dir=three", "--trainer.devices=3")
+    assert "1 of 3 devices will idle" in result.stderr
+    one, three = (float(read_log(Path(run))[0]["loss"]) for run in ("one", "three"))
+    assert three == pytest.approx(one, rel=1e-3)
 
 
 def test_bf16_trains_and_validates_when_a_rank_has_no_boxes(data):

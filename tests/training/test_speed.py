@@ -1,9 +1,12 @@
 """What makes a step fast on a GPU, checked without one, and the tests that need one."""
 
+import functools
+import re
 from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
+import timm
 import torch
 from lightning import Fabric
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -14,6 +17,7 @@ from cauvis_lit.structures import Step, TrainingBatch
 from cauvis_lit.training.checkpoint import Checkpoint
 from cauvis_lit.training.settings import Settings
 from cauvis_lit.training.speed import Speed
+from cauvis_lit.training.trial import loss_of, random_images, with_random_boxes
 from tests.helpers import TINY, random_targets, read_json
 
 IMAGES = torch.randint(256, (2, 3, 48, 48), generator=torch.Generator().manual_seed(0)).byte()
@@ -66,6 +70,30 @@ def test_a_step_waits_for_its_device_once_and_its_shapes_do_not_vary(module, mon
     assert steps[1].copies == steps[2].copies == ["meta to cpu"]
     assert len(steps[1].shapes) > 1000
     assert steps[1].shapes == steps[2].shapes
+
+
+def test_a_pass_of_the_published_detector_takes_at_most_3000_operators(monkeypatch):
+    """With a GPU's paths, and at a width and size on which the count does not depend."""
+    narrow = "--model.backbone.name=vit_small_patch14_dinov2", "--data.image_size=112"
+    monkeypatch.setattr(timm, "create_model", functools.partial(timm.create_model, depth=24))
+    settings = Settings(["sdgod"], narrow)
+    module, data, names = settings.module(pretrained=False), settings.data(), []
+    batch = with_random_boxes(data, random_images(data, 1))
+    Speed().apply(module.detector, "bf16-mixed")
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    loss_of(module, batch, torch.bfloat16)  # It makes what depends on the size alone.
+
+    class Counter(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if not function.is_view and not re.search("empty|_unsafe_view", str(function)):
+                names.append(str(function))
+            return function(*args, **kwargs or {})
+
+    with Counter():
+        loss_of(module, batch, torch.bfloat16).backward()
+    print(len(names), "operators")
+    assert names.count("cauvis_lit.sample_backward.default") == 12
+    assert len(names) <= 3000
 
 
 def test_the_devices_work_traces_as_one_graph(module, monkeypatch):
@@ -127,14 +155,17 @@ def step_on(accelerator, module):
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_gpu_takes_the_step_of_a_cpu(compiled):
     on_cpu, on_gpu = (Settings([str(TINY)]).module() for _ in range(2))
-    Speed(compile=compiled).apply(on_gpu.detector, "32-true")
+    Speed(compile=compiled).apply(on_gpu.detector, "32-true", torch.device("cuda", 0))
     assert step_on("cuda", on_gpu) == pytest.approx(step_on("cpu", on_cpu), rel=0.01)
 
 
 @pytest.mark.gpu
-def test_a_gpu_trains_validates_and_predicts_in_bf16(data, cli):
+@pytest.mark.parametrize(
+    "flag", ["--trainer.precision=null", "--trainer.precision=16", "--speed.cuda_graphs=true"]
+)
+def test_a_gpu_trains_validates_and_predicts(data, cli, flag):
     on_gpu = "--trainer.accelerator=cuda", "--trainer.devices=1"
-    assert "bf16-mixed" in cli("fit", "-c", TINY, *on_gpu).err
+    assert "16-mixed" in cli("fit", "-c", TINY, *on_gpu, flag).err
     files = "--ckpt_path=checkpoints/tiny/best.ckpt", "--source=data/foggy", "--out=out"
     cli("predict", *files, "--threshold=0", *on_gpu)
     assert len(read_json(Path("out/detections.json"))) == 5 * 36

@@ -1,21 +1,11 @@
 """The terminal. Results go to standard output; progress and remarks go to standard error."""
 
-import os
-
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-
-class _Console(Console):
-    def on_broken_pipe(self) -> None:
-        """Ctrl-C also ends a `tee` that reads this, and the run still has to save."""
-        self.quiet = True
-        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
-
-
 # Names of users' files and classes are printed as they are, never read as markup.
-out = _Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-err = _Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
 
 
 def progress_bar(enabled: bool = True) -> Progress:

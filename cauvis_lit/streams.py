@@ -1,0 +1,52 @@
+"""Standard output and error that may be closed or full, without costing a command its work."""
+
+import errno
+import os
+import sys
+from collections.abc import Callable
+from contextlib import redirect_stderr, redirect_stdout
+from functools import wraps
+from typing import Any, ParamSpec, TextIO
+
+P = ParamSpec("P")
+
+
+def outlive_streams(main: Callable[P, int]) -> Callable[P, int]:
+    """Let the command finish. It then fails if its output was lost, unless nobody was reading."""
+
+    @wraps(main)
+    def guarded(*arguments: P.args, **keywords: P.kwargs) -> int:
+        stdout, stderr = _Stream(sys.stdout), _Stream(sys.stderr)
+        with redirect_stdout(stdout), redirect_stderr(stderr):
+            status = main(*arguments, **keywords)
+        if stdout.error is None or stdout.error.errno in (errno.EBADF, errno.EPIPE):
+            return status
+        stderr.write(f"error: standard output: {stdout.error.strerror}. No file is affected.\n")
+        return status or 1
+
+    return guarded
+
+
+class _Stream:
+    """After an error it discards what it is given."""
+
+    def __init__(self, stream: TextIO | None) -> None:
+        # Python has None for a closed one. This also keeps the next file from taking its number.
+        self._stream = stream or open(os.devnull, "w")  # noqa: PTH123, SIM115
+        self.error: OSError | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except UnicodeEncodeError:
+            encoding = self._stream.encoding
+            self.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        except OSError as error:
+            self.error = error
+            # Python would try to write the rest again at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
+        return len(text)

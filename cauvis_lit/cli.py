@@ -12,6 +12,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from cauvis_lit.errors import Stopped, UserError
+from cauvis_lit.streams import outlive_streams
 from cauvis_lit.watch import watch
 
 _SETTING = re.compile(
@@ -46,6 +47,7 @@ _TOPICS = {
 }
 
 
+@outlive_streams
 def main(words: Sequence[str] | None = None) -> int:
     own, overrides = _split(sys.argv[1:] if words is None else words)
     parser = _parser()
@@ -55,6 +57,7 @@ def main(words: Sequence[str] | None = None) -> int:
         parser.exit(2, f"error: unrecognized arguments: {' '.join(unknown)}\n{advice}.\n")
     # Lightning's advice on workers, logging and `srun` does not apply to how it is used here.
     warnings.filterwarnings("ignore", module="lightning")
+    warnings.filterwarnings("ignore", module="PIL")  # Its remarks on metadata name no file.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # Nor does DDP's on unused weights.
     try:
         with watch.watching():

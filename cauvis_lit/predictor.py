@@ -1,5 +1,6 @@
 """A trained detector, from images to plain lists of detections."""
 
+import threading
 from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
@@ -22,6 +23,9 @@ from cauvis_lit.training.settings import Settings
 
 Picture = str | PathLike[str] | Image.Image | np.ndarray
 
+# Loading seeds the process's random generators and restores them, so only one thread may at a time.
+_LOADING = threading.Lock()
+
 
 class Predictor:
     """The checkpoint's detector on this rank's device. All ranks make theirs together."""
@@ -38,17 +42,19 @@ class Predictor:
         cls, path: str | PathLike[str], words: Sequence[str], configs: Sequence[str]
     ) -> "Predictor":
         checkpoint = Checkpoint.read(Path(path).expanduser())
-        settings = settings_of(checkpoint, configs, words)
-        fabric = lone_fabric(settings.trainer_arguments())
-        with isolate_rng(include_cuda=fabric.device.type == "cuda"):  # Building a model seeds.
-            return cls(checkpoint, settings, fabric)
+        with _LOADING:
+            settings = settings_of(checkpoint, configs, words)
+            fabric = lone_fabric(settings.trainer_arguments())
+            with isolate_rng(include_cuda=fabric.device.type == "cuda"):
+                return cls(checkpoint, settings, fabric)
 
     def __call__(self, image: Picture, threshold: float = 0.3) -> list[dict[str, Any]]:
         """Each detection's `label`, `score` and `box` (xyxy in the image's pixels), best first."""
-        return self.listed(self.detect(self.pipeline.batch([as_rgb(image)])), threshold)[0]
+        inputs = self.pipeline.batch([as_rgb(image, self.pipeline.pixel_range)])
+        return self.listed(self.detect(inputs), threshold)[0]
 
     def draw(self, image: Picture, detections: Sequence[dict[str, Any]]) -> Image.Image:
-        return draw_detections(as_rgb(image), detections, self.classes)
+        return draw_detections(as_rgb(image, self.pipeline.pixel_range), detections, self.classes)
 
     def detect(self, inputs: Inputs) -> Detections:
         """A batch's detections, on the host."""

@@ -8,6 +8,7 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from cauvis_lit.data.images import read_image
+from cauvis_lit.data.pixel_range import PixelRange
 from cauvis_lit.data.sampler import derive_seed
 from cauvis_lit.data.split import Split
 from cauvis_lit.data.transforms import Pipeline
@@ -43,14 +44,19 @@ class CorruptedBatches(Dataset[ImageBatch]):
         (name, severity), indices = condition, _ = item
         seeds = (derive_seed(self.seed, zlib.crc32(name.encode()), severity, i) for i in indices)
         paths = map(self.split.path, indices)
-        images = [corrupted(path, condition, seed) for path, seed in zip(paths, seeds, strict=True)]
+        images = [
+            corrupted(path, condition, seed, self.pipeline.pixel_range)
+            for path, seed in zip(paths, seeds, strict=True)
+        ]
         return ImageBatch(self.pipeline.batch(images), indices)
 
 
-def corrupted(path: Path, condition: Condition, seed: int) -> np.ndarray:
+def corrupted(
+    path: Path, condition: Condition, seed: int, pixel_range: PixelRange | None = None
+) -> np.ndarray:
     import imagecorruptions
 
-    image = read_image(path)
+    image = read_image(path, pixel_range)
     if min(image.shape[:2]) < _LEAST_SIDE:
         raise UserError(f"{path}: the corruptions need images of {_LEAST_SIDE} pixels or more")
     if condition == CLEAN:

@@ -1,65 +1,118 @@
-"""Finding, measuring and decoding images."""
+"""Measuring and decoding images."""
 
 import io
 import os
+import re
 import struct
-import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import cv2
 import numpy as np
+import simplejpeg
+import tifffile
 from PIL import ExifTags, Image, ImageOps
-from PIL.TiffImagePlugin import TiffImageFile
 
+from cauvis_lit.data.pixel_range import PixelRange, to_uint8
 from cauvis_lit.errors import UserError
 from cauvis_lit.files import read_bytes
 
-IMAGE_SUFFIXES = frozenset({".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"})
-SIGNATURE = "cauvis-lit"
-"""The EXIF software of each picture that we draw."""
+IMAGE_SUFFIXES = frozenset(
+    {".avif", ".bmp", ".gif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg", ".mpo", ".pbm", ".pgm"}
+    | {".png", ".pnm", ".ppm", ".tga", ".tif", ".tiff", ".webp"}
+)
+UNSUPPORTED_SUFFIXES = frozenset(
+    {".arw", ".cr2", ".cr3", ".dcm", ".dib", ".dng", ".exr", ".fits", ".hdr", ".heic", ".heif"}
+    | {".hif", ".ico", ".j2k", ".jxl", ".nef", ".orf", ".pcx", ".pef", ".pfm", ".psd", ".qoi"}
+    | {".raf", ".raw", ".rw2", ".svg"}
+)
+"""Of images that are not read, and so have to be reported."""
+
+_FORMATS = "JPEG", "PNG", "BMP", "WEBP", "AVIF", "GIF", "JPEG2000", "PPM", "TGA"  # Beside TIFF.
 _FILE_MIB, _MEGAPIXELS = 512, 150
 _TOO_LARGE = f"larger than the limit of {_MEGAPIXELS} million pixels"
-_ORIENTATION = ExifTags.Base.Orientation
-_END_MARKS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"IEND"}
+_END_MARKS = {"JPEG": b"\xff\xd9", "PNG": b"IEND"}
+# libjpeg only warns of these, and fills in the pixels that are lost.
+_LOST_DATA = re.compile("premature end|bad (Huffman|arithmetic) code|instead of RST", re.I)
+_SPARE_DATA = re.compile(r"\d\d extraneous bytes before marker 0xd\d")
 
 
-def read_image(path: Path) -> np.ndarray:
+class _Header(NamedTuple):
+    format: str
+    width: int
+    height: int
+    orientation: int  # As EXIF numbers it.
+
+
+def read_image(path: Path, pixel_range: PixelRange | None = None) -> np.ndarray:
     """RGB bytes [H, W, 3], turned upright as the file's EXIF tag says."""
+    return _rgb(read_pixels(path), pixel_range)
+
+
+def read_pixels(path: Path, strict: bool = False) -> np.ndarray:
+    """The upright image's values [H, W, C] in the file's own type, without alpha.
+
+    With `strict`, a JPEG with data left over is damaged, though some cameras write such files.
+    """
     data = read_bytes(path, _FILE_MIB)
-    with _header(io.BytesIO(data), path):
-        image = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR_RGB)
-    if image is None:
-        raise UserError(f"{path}: a damaged or cut-off image")
-    return image
+    header = _read_header(io.BytesIO(data), path)
+    with _explained(path, "a damaged or cut-off image"):
+        pixels = None
+        if header.format == "JPEG":
+            pixels = _decode_jpeg(data, strict)
+        elif header.format == "TIFF":
+            pixels = _decode_tiff(data)
+        elif header.format in ("AVIF", "GIF", "TGA"):  # Not all builds of OpenCV read these.
+            pixels = _values(Image.open(io.BytesIO(data), formats=[header.format]))
+        if pixels is not None:
+            return _upright(_without_alpha(pixels), header.orientation)
+        flags = cv2.IMREAD_ANYCOLOR | cv2.IMREAD_ANYDEPTH
+        if (pixels := cv2.imdecode(np.frombuffer(data, np.uint8), flags)) is None:
+            raise ValueError("OpenCV cannot decode it")
+        # OpenCV has turned it upright.
+        return cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB) if pixels.ndim == 3 else pixels[..., None]
 
 
-def as_rgb(image: str | os.PathLike[str] | Image.Image | np.ndarray) -> np.ndarray:
+def as_rgb(
+    image: str | os.PathLike[str] | Image.Image | np.ndarray, pixel_range: PixelRange | None = None
+) -> np.ndarray:
     """A file, a PIL image or an array of grey, RGB or RGBA values, as `read_image` gives a file."""
     if isinstance(image, str | os.PathLike):
-        return read_image(Path(image).expanduser())
-    try:
+        return read_image(Path(image).expanduser(), pixel_range)
+    with _explained(getattr(image, "filename", "") or f"this {type(image).__name__}"):
         if isinstance(image, Image.Image):
-            upright = ImageOps.exif_transpose(image)
-            deep = upright.mode.startswith("I")  # Pillow would clip 16 bits to 8, not scale them.
-            image = np.asarray(upright).astype("u2") if deep else np.asarray(upright.convert("RGB"))
-        pixels = np.atleast_3d(np.asarray(image))
-    except (OSError, SyntaxError, ValueError) as error:  # Pillow decodes only now.
-        name = getattr(image, "filename", "") or f"this {type(image).__name__}"
-        raise UserError(f"{name}: not an image, or a damaged one: {error}") from error
-    if (
-        pixels.dtype not in (np.uint8, np.uint16)
-        or pixels.shape[2:] not in ((1,), (3,), (4,))
-        or not pixels.size
-    ):
+            image = _values(ImageOps.exif_transpose(image))  # Pillow decodes only now.
+        pixels = np.asarray(image)
+    shaped = pixels.ndim == 2 or pixels.shape[2:] in ((1,), (2,), (3,), (4,))
+    if not (shaped and pixels.size and pixels.dtype.kind in "buif"):
         raise UserError(
-            "an image is a path, a PIL image or an array [H, W, 3] of uint8; "
-            f"this is {list(np.shape(image))} of {pixels.dtype}"
+            "an image is a path, a PIL image or an array [H, W, 3] of numbers; "
+            f"this is {list(pixels.shape)} of {pixels.dtype}"
         )
-    pixels = (pixels >> 8).astype(np.uint8) if pixels.dtype == np.uint16 else pixels
-    return np.ascontiguousarray(pixels.repeat(3, 2) if pixels.shape[2] == 1 else pixels[..., :3])
+    return _rgb(_without_alpha(pixels), pixel_range)
+
+
+def measure_image(path: str, decode: bool = False) -> tuple[int, int, bool]:
+    """The upright width and height, and whether EXIF swaps the two.
+
+    Only with `decode` is damage found that lies between the file's two ends.
+    """
+    try:
+        with Path(path).open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            if size > _FILE_MIB * 2**20:
+                raise UserError(f"{path}: larger than the limit of {_FILE_MIB} MiB")
+            kind, width, height, orientation = _read_header(file, path)
+            # The end mark is last, unless a phone has added to the file.
+            start, end = file.tell(), _END_MARKS.get(kind, b"")
+            whole = end in _read_at(file, max(0, size - 16)) or end in _read_at(file, start)
+    except OSError as error:
+        raise UserError(f"{path}: {error.strerror}") from error
+    if decode or not whole:
+        read_pixels(Path(path), strict=decode)
+    return (height, width, True) if orientation > 4 else (width, height, False)
 
 
 def check_pixels(count: float, path: Path | str) -> None:
@@ -67,40 +120,21 @@ def check_pixels(count: float, path: Path | str) -> None:
         raise UserError(f"{path}: {_TOO_LARGE}")
 
 
-def measure_image(path: str) -> tuple[int, int, bool]:
-    """The upright width and height, and whether EXIF swaps the two, without decoding."""
-    try:
-        with open(path, "rb") as file:  # noqa: PTH123
-            size = os.fstat(file.fileno()).st_size
-            if size > _FILE_MIB * 2**20:
-                raise UserError(f"{path}: larger than the limit of {_FILE_MIB} MiB")
-            with _header(file, path) as image:
-                (width, height), exif = image.size, Image.Exif()
-                if isinstance(image, TiffImageFile):  # Pillow may or may not have swapped these.
-                    width, height = image.tag_v2[256], image.tag_v2[257]
-                    exif[_ORIENTATION] = image.tag_v2.get(_ORIENTATION, 1)
-                elif tags := _exif_bytes(image, file):
-                    with suppress(SyntaxError, struct.error):  # OpenCV skips a broken tag too.
-                        exif.load(tags)
-                swapped = exif.get(_ORIENTATION) in (5, 6, 7, 8)
-                if end := _END_MARKS.get(image.format or ""):
-                    # The mark is last, unless a phone has added to the file.
-                    pixels = file.tell()
-                    tail = os.pread(file.fileno(), 16, max(0, size - 16))
-                    if end not in tail and end not in os.pread(file.fileno(), size, pixels):
-                        read_image(Path(path))
-    except OSError as error:
-        raise UserError(f"{path}: {error.strerror}") from error
-    return (height, width, True) if swapped else (width, height, False)
-
-
-def is_drawn(path: str) -> bool:
-    """Whether it is one of our own pictures."""
-    with suppress(OSError, UserError), Path(path).open("rb") as file, _header(file, path) as image:
-        if isinstance(image, TiffImageFile):
-            return image.tag_v2.get(ExifTags.Base.Software) == SIGNATURE
-        return f"{SIGNATURE}\0".encode() in image.info.get("exif", b"")
-    return False
+def _read_header(file: BinaryIO, path: Path | str) -> _Header:
+    with _explained(path):
+        if file.read(2) in (b"II", b"MM"):  # Pillow refuses many TIFFs of floats or signed values.
+            page = tifffile.TiffFile(file, offset=0).pages.first
+            check_pixels(page.size / 4, path)  # It may have hundreds of bands.
+            kind, size = "TIFF", (page.imagewidth, page.imagelength)
+            orientation = page.tags.valueof("Orientation")
+        else:
+            image, exif = Image.open(file, formats=_FORMATS), Image.Exif()
+            kind, size = "JPEG" if image.format == "MPO" else str(image.format), image.size
+            with suppress(SyntaxError, struct.error):  # OpenCV skips a broken tag too.
+                exif.load(_exif_bytes(image, file))
+            orientation = exif.get(ExifTags.Base.Orientation)
+    check_pixels(size[0] * size[1], path)
+    return _Header(kind, *size, int(orientation) if orientation in range(1, 9) else 1)
 
 
 def _exif_bytes(image: Image.Image, file: BinaryIO) -> bytes:
@@ -108,42 +142,77 @@ def _exif_bytes(image: Image.Image, file: BinaryIO) -> bytes:
     if image.format != "PNG" or "exif" in image.info:
         return image.info.get("exif", b"")
     offset = 8
-    while len(head := os.pread(file.fileno(), 8, offset)) == 8 and head[4:].isalpha():
+    while len(head := _read_at(file, offset, 8)) == 8 and head[4:].isalpha():
         length, kind = struct.unpack(">I4s", head)
-        if kind in (b"eXIf", b"IEND"):
-            return os.pread(file.fileno(), min(length, 2**24), offset + 8)
+        if kind == b"eXIf":
+            return file.read(min(length, 2**24))
+        if kind == b"IEND":
+            break
         offset += length + 12
+    file.seek(0)
     return b""
 
 
-@contextmanager
-def _header(file: BinaryIO, path: Path | str) -> Iterator[Image.Image]:
-    """An image that is not decoded yet, and within the limit."""
+def _decode_jpeg(data: bytes, strict: bool) -> np.ndarray | None:
+    """OpenCV's pixels, but it hides damage. None leaves a harmless oddity to it."""
     try:
-        with warnings.catch_warnings(action="ignore"):
-            image = Image.open(file)
-            check_pixels(image.width * image.height, path)
-            yield image
+        return simplejpeg.decode_jpeg(data)
+    except ValueError as error:
+        padded = bytes(8) + _END_MARKS["JPEG"] in data
+        if _LOST_DATA.search(str(error)) or (
+            strict and not padded and _SPARE_DATA.search(str(error))
+        ):
+            raise
+        return None
+
+
+def _decode_tiff(data: bytes) -> np.ndarray | None:
+    """Grey or RGB values, which OpenCV darkens by alpha or misreads. None leaves the rest to it."""
+    page = tifffile.TiffFile(io.BytesIO(data)).pages.first
+    plain = page.photometric in (tifffile.PHOTOMETRIC.MINISBLACK, tifffile.PHOTOMETRIC.RGB)
+    if not plain or np.min(page.bitspersample) < 8:
+        return None
+    planes = page.asarray(squeeze=False, maxworkers=1)[:, 0]  # [separate bands, H, W, mixed bands]
+    pixels = np.concatenate(planes, axis=2)
+    if tifffile.EXTRASAMPLE.ASSOCALPHA in page.extrasamples[-1:] and pixels.dtype.kind == "u":
+        opaque = np.iinfo(pixels.dtype).max  # The colours are stored times their alpha.
+        straight = pixels * (opaque / pixels[..., -1:].clip(min=1))
+        return straight.round().clip(0, opaque).astype(pixels.dtype)
+    return pixels
+
+
+def _values(image: Image.Image) -> np.ndarray:
+    """Pillow would clip integers and floats to 8 bits, not scale them."""
+    return np.asarray(image if image.mode[0] in "IF" else image.convert("RGBA"))
+
+
+def _without_alpha(pixels: np.ndarray) -> np.ndarray:
+    pixels = np.atleast_3d(pixels)
+    return pixels[..., : 1 if pixels.shape[2] < 3 else 3]
+
+
+def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
+    pixels = pixels.swapaxes(0, 1) if orientation > 4 else pixels
+    return np.flip(pixels, [(), (1,), (0, 1), (0,)][(orientation - 1) % 4])
+
+
+def _rgb(pixels: np.ndarray, pixel_range: PixelRange | None) -> np.ndarray:
+    pixels = to_uint8(pixels, pixel_range)
+    return np.ascontiguousarray(pixels.repeat(3, 2) if pixels.shape[2] == 1 else pixels)
+
+
+def _read_at(file: BinaryIO, offset: int, size: int = -1) -> bytes:
+    file.seek(offset)
+    return file.read(size)
+
+
+@contextmanager
+def _explained(name: Path | str, cause: str = "not an image, or a damaged one") -> Iterator[None]:
+    try:
+        yield
     except Image.DecompressionBombError as error:
-        raise UserError(f"{path}: {_TOO_LARGE}") from error
-    except (OSError, ValueError, cv2.error) as error:
-        raise UserError(f"{path}: not an image, or a damaged one") from error
-
-
-def walk_files(
-    folder: Path, suffixes: Collection[str], skipped: Path | None = None
-) -> Iterator[Path]:
-    """Such files at any depth, through links, but for hidden ones and a skipped subfolder's."""
-
-    def fail(error: OSError) -> None:
-        raise UserError(f"{error.filename}: {error.strerror}")
-
-    seen = {(skipped or folder).resolve()} - {folder.resolve()}
-    for parent, folders, files in os.walk(folder, onerror=fail, followlinks=True):
-        if (real := Path(parent).resolve()) in seen:
-            folders.clear()
-            continue
-        seen.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        paths = (Path(parent, name) for name in sorted(files) if not name.startswith("."))
-        yield from (path for path in paths if path.suffix.lower() in suffixes)
+        raise UserError(f"{name}: {_TOO_LARGE}") from error
+    except (MemoryError, UserError):
+        raise
+    except Exception as error:  # Each decoder has types of its own.
+        raise UserError(f"{name}: {cause}") from error

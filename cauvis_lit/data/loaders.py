@@ -10,13 +10,16 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from cauvis_lit.data.images import read_image
+from cauvis_lit.data.images import read_image, read_pixels
 from cauvis_lit.data.mosaic import Mosaics
+from cauvis_lit.data.pixel_range import PixelRange, find_range
 from cauvis_lit.data.sampler import Share, derive_seed
 from cauvis_lit.data.split import Split
 from cauvis_lit.data.transforms import Pipeline
 from cauvis_lit.data.workers import CONTEXT, start_worker
 from cauvis_lit.structures import ImageBatch, Step, Targets, TrainingBatch
+
+_MEASURED_IMAGES = 64
 
 
 class TrainingSteps(Dataset[Step]):
@@ -24,7 +27,7 @@ class TrainingSteps(Dataset[Step]):
 
     def __init__(self, split: Split, pipeline: Pipeline, seed: int, mosaic: float = 0.0) -> None:
         self.split, self.pipeline, self.seed, self.mosaic = split, pipeline, seed, mosaic
-        self.mosaics = Mosaics(split, pipeline.resized_shape) if mosaic else None
+        self.mosaics = Mosaics(split, pipeline) if mosaic else None
 
     def __getitem__(self, share: Share) -> Step:
         batches = [self._batch(indices, share.epoch) for indices in share.batches]
@@ -43,7 +46,7 @@ class TrainingSteps(Dataset[Step]):
             return self.pipeline.augment(*self.mosaics.draw(random), seed)
         truth = self.split.boxes_of(index)
         truth = truth.take(~truth.difficult)
-        image = read_image(self.split.path(index))
+        image = read_image(self.split.path(index), self.pipeline.pixel_range)
         return self.pipeline.augment(image, truth.boxes, truth.labels, seed)
 
 
@@ -52,8 +55,15 @@ class ImageBatches(Dataset[ImageBatch]):
         self.path_of, self.pipeline = path_of, pipeline
 
     def __getitem__(self, indices: list[int]) -> ImageBatch:
-        images = [read_image(self.path_of(index)) for index in indices]
+        images = [read_image(self.path_of(index), self.pipeline.pixel_range) for index in indices]
         return ImageBatch(self.pipeline.batch(images), indices)
+
+
+def measure_range(split: Split) -> PixelRange | None:
+    """The range of a sensor's values, in images from all over the split. A JPEG has none."""
+    paths = [path for path in map(split.path, range(len(split))) if path.suffix.lower() != ".jpg"]
+    chosen = np.random.default_rng(0).permutation(len(paths))[:_MEASURED_IMAGES]
+    return find_range(read_pixels(paths[index]) for index in chosen)
 
 
 def make_loader(

@@ -1,6 +1,5 @@
 """Mosaics: one training image made of four windows onto others, each around a box."""
 
-from collections.abc import Callable
 from itertools import chain, pairwise, product
 
 import cv2
@@ -8,6 +7,7 @@ import numpy as np
 
 from cauvis_lit.data.images import read_image
 from cauvis_lit.data.split import Split
+from cauvis_lit.data.transforms import Pipeline
 from cauvis_lit.structures import TrueBoxes
 
 _ZOOMS = 0.75, 1.5  # Of a window, against its image resized as usual.
@@ -21,11 +21,11 @@ class Mosaics:
 
     Args:
         split: The images to draw from.
-        resized_shape: From an image's height and width to those at which the detector sees it.
+        pipeline: Says how they are read, and at which size the detector sees them.
     """
 
-    def __init__(self, split: Split, resized_shape: Callable[[int, int], tuple[int, ...]]) -> None:
-        self.split, self.resized_shape = split, resized_shape
+    def __init__(self, split: Split, pipeline: Pipeline) -> None:
+        self.split, self.pipeline = split, pipeline
         self.boxes = split.truth.take(~split.truth.difficult)
         weights = np.bincount(self.boxes.labels)[self.boxes.labels] ** (_BALANCE - 1)
         self.cumulative = weights.clip(max=_MOST_FAVOUR * weights.mean()).cumsum()
@@ -33,9 +33,10 @@ class Mosaics:
     def draw(self, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """An image [h, w, 3], its boxes as xyxy pixels, and their labels."""
         rows = np.searchsorted(self.cumulative, random.uniform(0, self.cumulative[-1], 4))
-        images = (read_image(self.split.path(index)) for index in self.boxes.images[rows])
+        paths = map(self.split.path, self.boxes.images[rows])
+        images = (read_image(path, self.pipeline.pixel_range) for path in paths)
         first = next(images)
-        shape = self.resized_shape(*first.shape[:2])
+        shape = self.pipeline.resized_shape(*first.shape[:2])
         canvas, boxes, labels = np.zeros((*shape, 3), np.uint8), [], []
         cuts = [pairwise([0, round(side * random.uniform(0.35, 0.65)), side]) for side in shape]
         for row, image, ((top, bottom), (left, right)) in zip(
@@ -54,7 +55,7 @@ class Mosaics:
         whole, sides = np.array(image.shape[1::-1]), np.array(tile.shape[1::-1])
         low, high = self.boxes.boxes[row].reshape(2, 2).clip(0, whole)
         zoom = np.exp(random.uniform(*np.log(_ZOOMS)))
-        window = sides * whole / self.resized_shape(*image.shape[:2])[::-1] / zoom
+        window = sides * whole / self.pipeline.resized_shape(*image.shape[:2])[::-1] / zoom
         window *= max(1, *(high - low) / window)  # A large object is shrunk to fit.
         window = np.ceil(window).astype(int).clip(1, whole)
         corner = (low - random.random(2) * (window - (high - low))).astype(int)

@@ -2,14 +2,18 @@ import io
 import os
 import struct
 import zlib
+from pathlib import Path
 
 import cv2
 import numpy as np
 import pytest
+import tifffile
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 
-from cauvis_lit.data.images import as_rgb, measure_image, read_image
+from cauvis_lit.data import AnyFormat, DetectionData
+from cauvis_lit.data.checks import remarks
+from cauvis_lit.data.images import as_rgb, measure_image, read_image, read_pixels
 from cauvis_lit.data.transforms import Pipeline
 from cauvis_lit.errors import UserError
 from tests.helpers import scenes
@@ -24,14 +28,16 @@ def test_exif_rotation_is_applied(tmp_path):
     assert read_image(tmp_path / "a.jpg").shape == (60, 40, 3)
 
 
-@pytest.mark.parametrize("suffix", ["jpg", "png", "tif", "webp"])
-@pytest.mark.parametrize("orientation", [1, 3, 5, 6, 8])
+@pytest.mark.parametrize("suffix", ["avif", "jpg", "png", "tif", "webp"])
+@pytest.mark.parametrize("orientation", range(1, 9))
 def test_the_header_gives_the_size_that_decoding_gives(suffix, orientation, tmp_path):
     exif, path = Image.Exif(), tmp_path / f"a.{suffix}"
     exif[0x0112] = orientation
     Image.fromarray(PIXELS).save(path, exif=exif)
     path.write_bytes(path.read_bytes() + bytes(99))  # As phones do.
     assert measure_image(str(path)) == (*read_image(path).shape[1::-1], orientation > 4)
+    with path.open("rb") as file:
+        assert np.array_equal(read_image(path), ImageOps.exif_transpose(Image.open(file)))
 
 
 @pytest.mark.parametrize("suffix", ["png", "tif"])
@@ -43,6 +49,66 @@ def test_sixteen_bits_become_eight(suffix, channels, tmp_path):
     cv2.imwrite(plain, pixels)
     assert np.array_equal(read_image(deep), read_image(plain))
     assert measure_image(str(deep)) == (60, 40, False)
+
+
+@pytest.mark.parametrize("kind", ["u1", "i1", "u2", ">u2", "i2", "u4", "i4", "f2", "f4", "f8"])
+@pytest.mark.parametrize("bands", [1, 2, 3, 4, 5])
+def test_a_tiff_gives_its_values_whatever_its_type_layout_and_alpha(kind, bands):
+    values = np.dstack([PIXELS, PIXELS])[..., :bands] // 2
+    values = (values - np.int16(60 * ("u" not in kind))).astype(kind)
+    colours = 1 if bands < 3 else 3
+    options = {"photometric": "rgb" if bands > 2 else "minisblack", "compression": "lzw"}
+    options["extrasamples"] = ["unassalpha"] * (bands - colours)
+    for layout, stored in {"contig": values, "separate": values.transpose(2, 0, 1)}.items():
+        tifffile.imwrite(
+            "a.tif", stored.squeeze(), planarconfig=layout if bands > 1 else None, **options
+        )
+        assert np.array_equal(read_pixels(Path("a.tif")), values[..., :colours])
+        assert measure_image("a.tif") == (60, 40, False)
+
+
+def test_colours_that_are_stored_times_their_alpha_are_not_darker():
+    stored = np.dstack([PIXELS // 2, np.full((40, 60), 128, np.uint8)])
+    tifffile.imwrite("a.tif", stored, extrasamples=["assocalpha"])
+    assert np.abs(read_image(Path("a.tif")) - np.int16(PIXELS)).max() <= 2
+
+
+@pytest.mark.parametrize(
+    "name", ["P.tif", "1.tif", "CMYK.tif", "P.gif", "RGBA.tga", "L.pgm", "CMYK.jpg"]
+)
+def test_rarer_files_give_the_pixels_that_pillow_gives(name):
+    Image.fromarray(PIXELS).convert(Path(name).stem).save(name)
+    assert np.abs(read_image(Path(name)) - np.int16(Image.open(name).convert("RGB"))).max() <= 2
+
+
+def test_a_jpeg_gives_opencvs_pixels_also_with_a_cameras_padding():
+    data = cv2.imencode(".jpg", PIXELS)[1].tobytes()
+    for content in (data, data[:-2] + bytes(500) + data[-2:]):
+        Path("a.jpg").write_bytes(content)
+        assert np.array_equal(
+            read_pixels(Path("a.jpg"), strict=True), cv2.imread("a.jpg")[..., ::-1]
+        )
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "tif"])
+@pytest.mark.parametrize(
+    "image", [scenes(1)[0], np.tile(PIXELS, (4, 4, 1))], ids=["drawn", "noise"]
+)
+def test_skip_broken_leaves_out_a_file_with_damage_in_its_middle(suffix, image):
+    for folder in ("images", "labels"):
+        Path(folder).mkdir()
+    for number in range(6):
+        data = bytearray(cv2.imencode(f".{suffix}", np.roll(image, 30 * number, 1))[1])
+        if number == 3:
+            data[len(data) // 2 : len(data) // 2 + 900] = bytes(900)
+        Path(f"images/{number}.{suffix}").write_bytes(data)
+        Path(f"labels/{number}.txt").write_text("0 0.5 0.5 0.2 0.2")
+    Path("images/6.heic").touch()
+    data = DetectionData(".", AnyFormat(skip_broken=True))
+    assert len(data.training_split) + len(data.domains["val"]) == 5
+    said = "\n".join(remarks(data, training=True))
+    assert f"3.{suffix}: a damaged" in said
+    assert "images of an unsupported format, left out: 1" in said
 
 
 @pytest.mark.parametrize("mode", ["RGB", "RGBA", "L", "P"])

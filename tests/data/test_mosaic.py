@@ -37,7 +37,7 @@ def split(tmp_path_factory):
 
 @given(st.integers(0, 2**32), st.sampled_from([None, 160]))
 def test_the_boxes_frame_the_objects(split, seed, longest_side):
-    mosaics = Mosaics(split, Pipeline(96, longest_side=longest_side).resized_shape)
+    mosaics = Mosaics(split, Pipeline(96, longest_side=longest_side))
     image, boxes, labels = mosaics.draw(np.random.default_rng(seed))
     assert image.shape == (96, longest_side or 96, 3)
     assert len(boxes) == 4
@@ -51,7 +51,7 @@ def test_the_boxes_frame_the_objects(split, seed, longest_side):
 def test_rare_classes_are_favoured_and_difficult_boxes_never_shown(tmp_path):
     labels = [0] * 16 + [1, 2]
     split = split_of(tmp_path, [[2, 2, 9, 9]] * 18, labels, [n == 2 for n in labels], (16, 16))
-    mosaics, random = Mosaics(split, Pipeline(32).resized_shape), np.random.default_rng(0)
+    mosaics, random = Mosaics(split, Pipeline(32)), np.random.default_rng(0)
     shown = np.concatenate([mosaics.draw(random)[2] for _ in range(150)])
     assert np.bincount(shown, minlength=3) / 600 == pytest.approx([2 / 3, 1 / 3, 0], abs=0.05)
 
@@ -67,7 +67,7 @@ def test_an_object_that_fills_a_window_keeps_its_box(tmp_path):
     files = split_of(tmp_path, [[90, 50, 110, 70]], [0]).files
     boxes, labels = np.float32([[90, 50, 110, 70], [0, 0, 200, 120]]), np.array([0, 1])
     split = Split(tmp_path, files, TrueBoxes(0 * labels, boxes, labels, labels < 0), Counter())
-    mosaics, random = Mosaics(split, Pipeline(64).resized_shape), np.random.default_rng(0)
+    mosaics, random = Mosaics(split, Pipeline(64)), np.random.default_rng(0)
     assert all(mosaics.draw(random)[2].sum() == 4 for _ in range(10))
 
 

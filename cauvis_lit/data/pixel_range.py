@@ -1,0 +1,80 @@
+"""Scaling a sensor's values, such as 16-bit counts or temperatures, to 8 bits."""
+
+from collections.abc import Iterable
+
+import cv2
+import numpy as np
+
+PixelRange = tuple[float, float]
+"""The values that become black and white."""
+
+SIXTEEN_BITS = 0.0, 65535.0
+_STANDARD_RANGES = (0.0, 1.0), (0.0, 255.0), SIXTEEN_BITS
+_LEAST_SHARE = 1 / 8  # Of a range. An image that spans less of it has under 32 grey levels.
+_SAMPLES = 100_000  # Of one image's values.
+
+
+def to_uint8(pixels: np.ndarray, pixel_range: PixelRange | None) -> np.ndarray:
+    """Scale [H, W, C] by the range, or by the image's own if there is none that suits it."""
+    if pixels.dtype == np.uint8:
+        return pixels
+    if pixel_range is None or not _suits(pixels, pixel_range):
+        pixel_range = _standard(_span(_levels(pixels)), _LEAST_SHARE)
+    low, high = pixel_range
+    with np.errstate(over="ignore"):  # Missing data is often marked with the lowest float.
+        scaled = (pixels.astype(np.float32) - low) * (256 / (high - low))
+    return np.nan_to_num(scaled, copy=False).clip(0, 255).astype(np.uint8)
+
+
+def find_range(images: Iterable[np.ndarray]) -> PixelRange | None:
+    """One range for those of the images that are not 8-bit.
+
+    There is none if the images lie so far apart that it would leave each without contrast.
+    """
+    levels = [_levels(pixels) for pixels in images if pixels.dtype != np.uint8]
+    if not levels:
+        return None
+    low, high = _span(np.unique(np.concatenate(levels)))
+    if np.median(np.diff([_span(some) for some in levels])) < _LEAST_SHARE * (high - low):
+        return None
+    return _standard((low, high), 1 / 2)
+
+
+def _suits(pixels: np.ndarray, pixel_range: PixelRange) -> bool:
+    """Not if most of the image would be clipped, or all of it black."""
+    if pixel_range == SIXTEEN_BITS:
+        return pixels.dtype == np.uint16
+    (low, high), values = pixel_range, _sample(pixels).astype(np.float64)
+    inside = values[(low <= values) & (values <= high)]
+    return 2 * len(inside) > len(values) and inside.max() > low + (high - low) / 255
+
+
+def _levels(pixels: np.ndarray) -> np.ndarray:
+    """The image's distinct values, in order, without lone dead or hot pixels."""
+    with np.errstate(over="ignore"):
+        smooth = cv2.medianBlur(np.ascontiguousarray(pixels, np.float32), 3)
+    values = smooth[np.isfinite(smooth)]
+    return np.union1d(_sample(values), [values.min(), values.max()]) if values.size else np.zeros(1)
+
+
+def _span(levels: np.ndarray) -> PixelRange:
+    """From the lowest level to the highest, but not out to a stray one such as -9999."""
+    trimmed = 1 + len(levels) // 1000 if len(levels) > 3 else 0
+    low, high = levels[[trimmed, -1 - trimmed]].tolist()
+    margin = 2 * (high - low)
+    return max(float(levels[0]), low - margin), min(float(levels[-1]), high + margin)
+
+
+def _standard(span: PixelRange, least_share: float) -> PixelRange:
+    """The usual range of such values, if they fill enough of it."""
+    low, high = span
+    for usual in _STANDARD_RANGES:
+        if low >= 0 and high <= usual[1] and (low == high or high - low >= least_share * usual[1]):
+            return usual
+    return span if low < high else (low, low + abs(low))
+
+
+def _sample(values: np.ndarray) -> np.ndarray:
+    if values.size <= _SAMPLES:
+        return values.ravel()
+    return values.flat[np.random.default_rng(0).integers(values.size, size=_SAMPLES)]

@@ -19,6 +19,8 @@ from cauvis_lit.data.transforms import Pipeline
 from cauvis_lit.errors import UserError, require_fraction, require_not_negative, require_positive
 
 _Runner = lightning.Trainer | lightning.Fabric
+# With fewer types, the parser would put the whole list in the place of an item such as 1.5.
+_Names = list[str | int | float | bool | None] | str
 
 
 class DetectionData(lightning.LightningDataModule):
@@ -46,6 +48,8 @@ class DetectionData(lightning.LightningDataModule):
         photometric: How often a training image gets other light, contrast, blur and noise.
         mosaic: How often a training image gives way to four windows onto others, around boxes
             that favour rare classes.
+        pixel_range: The values that become black and white in images that are not 8-bit. By
+            default, `fit` finds them in the training images, and the checkpoint keeps them.
     """
 
     trainer: lightning.Trainer
@@ -57,7 +61,7 @@ class DetectionData(lightning.LightningDataModule):
         self,
         root: str | None,
         reader: Reader,
-        classes: list[str | int] | str | None = None,
+        classes: _Names | None = None,
         image_size: int = 640,
         batch_size: int = 8,
         device_batch_size: int = 1,
@@ -70,6 +74,7 @@ class DetectionData(lightning.LightningDataModule):
         domains: dict[str, str] | None = None,
         photometric: float = 0.0,
         mosaic: float = 0.0,
+        pixel_range: tuple[float, float] | None = None,
     ) -> None:
         super().__init__()
         require_positive("data", image_size=image_size, batch_size=batch_size)
@@ -80,6 +85,8 @@ class DetectionData(lightning.LightningDataModule):
         require_fraction("data", mosaic=mosaic)
         if longest_side is not None and longest_side < image_size:
             raise UserError(f"data.longest_side: {longest_side} is under image_size, {image_size}")
+        if pixel_range and not 0 < pixel_range[1] - pixel_range[0] < math.inf:
+            raise UserError(f"data.pixel_range: {list(pixel_range)} is not [lowest, highest]")
         self._classes = None if classes is None else _class_list(classes)
         self.root, self.reader = Path(root).expanduser() if root else None, reader
         self.added = {name: Path(folder).expanduser() for name, folder in (domains or {}).items()}
@@ -87,6 +94,7 @@ class DetectionData(lightning.LightningDataModule):
         self.pipeline = Pipeline(
             image_size, flip_probability, longest_side, multi_scale, photometric
         )
+        self.pipeline.pixel_range = pixel_range
         self.batch_size, self.device_batch_size = batch_size, device_batch_size
         self.published_min_size, self.num_workers, self.seed = published_min_size, num_workers, seed
 
@@ -217,11 +225,10 @@ class DetectionData(lightning.LightningDataModule):
         return TrainingSteps(self.training_split, self.pipeline, self.seed, self.mosaic)
 
 
-def _class_list(given: list[str | int] | str) -> list[str]:
+def _class_list(given: _Names) -> list[str]:
     names = [str(name).strip() for name in ([given] if isinstance(given, str) else given)]
     if not names or not all(names) or len(set(map(fold, names))) < len(names):
         raise UserError(f"data.classes: {names} must name each class once")
-    # The parser puts the whole list in the place of an item that YAML reads as no text.
-    if any(name.startswith("[") and "," in name for name in names):
+    if any(type(name) not in (str, int) for name in given):
         raise UserError("data.classes: put names such as no, null or 1.5 in quotes")
     return names

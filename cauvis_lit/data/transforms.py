@@ -25,6 +25,9 @@ class Pipeline:
     See `DetectionData` for the arguments.
     """
 
+    pixel_range: tuple[float, float] | None = None
+    """What `read_image` is given for this pipeline's images."""
+
     def __init__(
         self,
         size: int,

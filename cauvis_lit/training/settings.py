@@ -82,8 +82,9 @@ class Settings:
         self._data: DetectionData | None = None
         if checkpoint:
             self._inherit_domains(checkpoint)
-            if self._values.data.classes is None:  # Other data's would misname the outputs.
-                self._values.data.classes = checkpoint.settings["data"].get("classes")
+            for key in ("classes", "pixel_range"):  # Other data's would not suit the weights.
+                if self._values.data[key] is None:
+                    self._values.data[key] = checkpoint.settings["data"].get(key)
         if not 0 <= self.seed < 2**32:
             raise UserError(f"seed_everything: {self.seed} is not from 0 to 4294967295")
 
@@ -103,6 +104,7 @@ class Settings:
             if group.get(key):
                 group[key] = _absolute(group[key])
         found = self.data()
+        data["pixel_range"] = list(found.pipeline.pixel_range or ()) or None
         if data["classes"] is not None or found.at_hand:
             data["classes"] = list(found.classes)
         if isinstance(found.reader, AnyFormat) and found.at_hand and self._trained is None:

@@ -2,7 +2,7 @@
 
 import io
 import pickle
-import warnings
+import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cauvis_lit.data.pixel_range import SIXTEEN_BITS
 from cauvis_lit.detector import Detector
 from cauvis_lit.errors import UserError
 from cauvis_lit.files import replacing
@@ -56,18 +57,21 @@ class Checkpoint:
                 "global_step": int(step),
                 "training": dict() | None as training,
             } if all(isinstance(tensor, Tensor) for tensor in state.values()):
-                settings = {"model": model, "data": data}
+                # Before this setting existed, 16 bits were scaled from their full range.
+                settings = {"model": model, "data": {"pixel_range": list(SIXTEEN_BITS)} | data}
                 check_size(settings, path)
                 return cls(path, settings, state, pretrained_hash, step, training)
         raise UserError(f"{path}: a damaged checkpoint: some of its entries are missing or wrong")
 
     def write(self) -> None:
-        content = {key: value for key, value in vars(self).items() if key != "path"}
-        # Through memory, as PyTorch turns a full disk into an error that names no cause.
-        buffer = io.BytesIO()
-        torch.save({"format_version": FORMAT_VERSION, **content}, buffer)
         with replacing(self.path) as file:
-            file.write(buffer.getbuffer())
+            file.write(self.as_bytes())
+
+    def as_bytes(self) -> memoryview:
+        """Files are written from memory, as PyTorch's error for a full disk names no cause."""
+        content = {key: value for key, value in vars(self).items() if key != "path"}
+        torch.save({"format_version": FORMAT_VERSION, **content}, buffer := io.BytesIO())
+        return buffer.getbuffer()
 
     def load_into(self, detector: Detector) -> None:
         backbone, own = detector.backbone, detector.state_dict()
@@ -90,13 +94,19 @@ class Checkpoint:
 def load_tensors(path: Path, advice: str = "") -> Any:
     """A PyTorch file's content. No code in it is run."""
     try:
-        with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
+        with path.open("rb") as file:
+            # PyTorch writes checksums, but does not compare them.
+            if zipfile.is_zipfile(file) and zipfile.ZipFile(file).testzip():
+                raise zipfile.BadZipFile
+            file.seek(0)
             return torch.load(file, map_location="cpu", weights_only=True)
     except Exception as error:  # A damaged file can raise nearly anything.
         if isinstance(error, FileNotFoundError | IsADirectoryError | PermissionError):
             cause = str(error.strerror)
         elif isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
             cause = f"it holds Python objects, which are never loaded. {advice}".strip()
+        elif isinstance(error, zipfile.BadZipFile):
+            cause = "a damaged checkpoint: its content does not match its checksums"
         else:
             cause = "not a checkpoint, or a damaged or cut-off one"
         raise UserError(f"{path}: {cause}") from error

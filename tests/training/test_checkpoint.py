@@ -1,3 +1,4 @@
+import json
 import os
 import resource
 import signal
@@ -10,7 +11,9 @@ from safetensors.torch import save_file
 
 from cauvis_lit.errors import UserError
 from cauvis_lit.training.checkpoint import Checkpoint
+from cauvis_lit.training.config_files import as_yaml
 from cauvis_lit.training.loading import restore_module, settings_of
+from cauvis_lit.training.settings import Settings
 from tests.helpers import TINY, weights
 
 
@@ -67,6 +70,36 @@ def test_files_that_are_no_checkpoints(trained, cli):
     for name in ("cut.ckpt", "text.ckpt"):
         cli("validate", "--ckpt_path", name, error=f"{name}: not a checkpoint, or a damaged")
     cli("validate", "--ckpt_path", "absent.ckpt", error="absent.ckpt: No such file")
+
+
+def test_a_zeroed_stretch_is_found(trained, cli):
+    data = bytearray((trained / "best.ckpt").read_bytes())
+    start = data.index(weights(trained / "best.ckpt")["head.content"].numpy().tobytes())
+    data[start : start + 512] = bytes(512)
+    Path("holed.ckpt").write_bytes(data)
+    cli("validate", "--ckpt_path=holed.ckpt", error="holed.ckpt: a damaged checkpoint")
+
+
+def test_class_names_come_back_as_they_were(module):
+    names = [
+        "[x, y]",
+        "[1.5, 2]",
+        "{a: b}",
+        "a: b",
+        "no",
+        "null",
+        "1e3",
+        "007",
+        "${x}",
+        "-",
+        "#",
+        "'",
+    ]
+    values = Settings([str(TINY)], [f"--data.classes={json.dumps(names)}"]).as_dict()
+    Checkpoint.of(module.detector, values, Path("a.ckpt")).write()
+    Path("config.yaml").write_text(as_yaml(values))
+    assert settings_of(Checkpoint.read(Path("a.ckpt"))).data().classes == names
+    assert Settings(["config.yaml"]).data().classes == names
 
 
 def test_settings_that_do_not_fit_the_weights(trained, cli):

@@ -127,7 +127,8 @@ def assert_same_run(run, other):
 
 
 def read_log(run):
-    [path] = run.glob("logs/*/metrics.csv")
+    # A start that was killed before its first save has left an older log.
+    path = max(run.glob("logs/*/metrics.csv"), key=lambda path: (len(str(path)), path))
     rows = csv.DictReader(path.read_text().splitlines())
     return [row | {"seconds_per_step": None} for row in rows]
 

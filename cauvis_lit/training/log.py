@@ -42,11 +42,11 @@ class RunLog(Logger):
 
     def rewind(self, step: int, position: Mapping[str, Any] | None) -> None:
         """Drop what was logged after the checkpoint of this step, since it will be logged again."""
-        if position is None:  # A new run, or one whose checkpoint says nothing of its log.
+        if position is None:  # A new run, which leaves the logs of earlier ones as they are.
             numbers = (
                 path.name.removeprefix("version_") for path in self._folder.glob("version_*")
             )
-            version = 1 + max(map(int, filter(str.isdecimal, numbers)), default=-1) if step else 0
+            version = 1 + max(map(int, filter(str.isdecimal, numbers)), default=-1)
             position = {"version": version, "rows": 0, "boards": []}
         self._version = int(position["version"])
         if self.path.exists():

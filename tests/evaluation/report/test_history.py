@@ -17,18 +17,9 @@ def read(text, version=0):
 
 
 @pytest.mark.parametrize(
-    "text",
-    [
-        LOG,
-        LOG.strip(),
-        "\ufeff" + LOG.replace("\n", "\r\n") + ",,\r\n",
-        LOG.replace(",", ";").replace(".", ","),
-        LOG.title().replace("\n", ",a note\n").replace("750", "750.0"),
-        "My run\n\n" + LOG.replace(",", "\t"),
-        'step,"loss",day/ap50\n750,"9,5"\n1000,8.25,0.5\n1250,7.5,nan\n',
-    ],
+    "text", [LOG, "\ufeff" + LOG.replace("\n", "\r\n"), LOG + "nan,inf,1300\n"]
 )
-def test_a_resaved_log_gives_the_same_curves(text):
+def test_a_log_gives_its_curves(text):
     assert read(text) == (CLEAN, [])
 
 
@@ -41,12 +32,12 @@ def test_a_cut_anywhere_gives_only_true_points():
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        (LOG.replace("1250", '"1,250"'), "line 5: step is cut off or no plain number"),
-        (LOG.replace("9.5", "#VALUE!"), "line 2: loss is cut off or no plain number"),
-        (LOG.encode("utf-16"), "not a table in UTF-8"),
-        (LOG + "x" * 200_000, "field larger"),
+        (LOG.replace("1250", '"1,250"'), "line 5 is not as fit writes it"),
+        (LOG.replace("9.5", "#VALUE!"), "line 2 is not"),
+        (LOG.replace(",", ";"), "line 2 is not"),
+        (LOG + "x" * 200_000 + "\n", "line 6 is not"),
     ],
-    ids=["grouped", "word", "utf-16", "long"],
+    ids=["grouped", "word", "semicolons", "long"],
 )
 def test_what_cannot_be_read_is_named(text, cause):
     [remark] = read(text)[1]
@@ -54,10 +45,10 @@ def test_what_cannot_be_read_is_named(text, cause):
     assert cause in remark
 
 
-def test_a_later_version_wins_a_step():
+def test_the_logs_of_earlier_runs_are_left_out():
     read("loss,step\n1,1000\n", version=10)
     read("loss,step\n2,1000\n3,1250\n", version=2)
-    assert read(LOG)[0]["loss"] == {750: 9.5, 1000: 1, 1250: 3}
+    assert read(LOG)[0]["loss"] == {1000: 1}
 
 
 @pytest.mark.parametrize("source", ["day", "best"])

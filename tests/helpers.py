@@ -1,9 +1,10 @@
 import json
 import subprocess
 import sys
+from fractions import Fraction
 from pathlib import Path
 
-import cv2
+import av
 import numpy as np
 import torch
 
@@ -48,13 +49,28 @@ def scenes(count):
     return [np.array(draw_scene(np.random.default_rng(seed))[0]) for seed in range(count)]
 
 
-def write_video(path, frames, rate=10):
-    """Lossless, unless it is MP4."""
-    codec = cv2.VideoWriter.fourcc(*("mp4v" if path.endswith("mp4") else "FFV1"))
-    writer = cv2.VideoWriter(path, codec, rate, frames[0].shape[1::-1])
-    for frame in frames:
-        writer.write(frame[..., ::-1].copy())
-    writer.release()
+def write_video(path, frames, times=None, sound=0, rotation=0, pixels=None, **options):
+    """Lossless, unless it is MP4. Times are in milliseconds, and the sound's length in seconds."""
+    codec, usual = ("libx264", "yuv420p") if path.endswith("mp4") else ("ffv1", "bgr0")
+    with av.open(str(Path(path).absolute()), "w", container_options=options) as file:
+        stream = file.add_stream(codec, 10)
+        context = stream.codec_context
+        context.height, context.width = frames[0].shape[:2]
+        context.pix_fmt = pixels or usual
+        if times:
+            context.time_base = Fraction(1, 1000)
+        if rotation:
+            stream.set_display_rotation(rotation)
+        if sound:
+            track = file.add_stream("pcm_s16le", 8000, layout="mono")
+            silence = av.AudioFrame.from_ndarray(np.zeros((1, 8000 * sound), "i2"), layout="mono")
+            silence.sample_rate, silence.pts = 8000, 0
+            file.mux(track.encode(silence))
+        for number, image in enumerate(frames):
+            frame = av.VideoFrame.from_ndarray(image, pixels or "rgb24")
+            frame.pts = times[number] if times else number
+            file.mux(stream.encode(frame))
+        file.mux(stream.encode(None))
 
 
 def label_own_detections(cli, checkpoint, data):

@@ -1,45 +1,89 @@
 """Decoding videos."""
 
-import os
 from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
+from typing import Any, NamedTuple
 
-import cv2
+import av
 import numpy as np
 
-from cauvis_lit.data.images import check_pixels
+from cauvis_lit.data.images import as_rgb, check_pixels
+from cauvis_lit.data.pixel_range import PixelRange
 from cauvis_lit.errors import UserError
 
 VIDEO_SUFFIXES = frozenset({".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".webm"})
 
-os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")  # Its errors are reported below, once.
 # Whatever its ending, a playlist could have FFmpeg open other files or the network.
-os.environ.setdefault(
-    "OPENCV_FFMPEG_CAPTURE_OPTIONS", "format_whitelist;avi,matroska,mov,mpeg,mpegts,mpegvideo"
-)
+_OPTIONS = {"format_whitelist": "avi,matroska,mov,mpeg,mpegts,mpegvideo"}
+
+
+class Frame(NamedTuple):
+    image: np.ndarray  # RGB bytes [H, W, 3], turned upright as the file says.
+    time: float  # In seconds since the first frame.
+    duration: float
+    pixel_aspect: float  # A pixel's width over its height.
 
 
 class Video:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        level = cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)
-        self._capture = cv2.VideoCapture(os.fsencode(path.absolute()), cv2.CAP_FFMPEG)  # type: ignore[call-overload]
-        cv2.utils.logging.setLogLevel(level)
-        if not self._capture.isOpened():
-            raise UserError(f"{path}: not a video, or a damaged or unreadable one")
-        read = self._capture.get
-        check_pixels(read(cv2.CAP_PROP_FRAME_WIDTH) * read(cv2.CAP_PROP_FRAME_HEIGHT), path)
-        self.rate = read(cv2.CAP_PROP_FPS)
-        self.length = max(0, int(read(cv2.CAP_PROP_FRAME_COUNT)))  # As the file's header says.
+    """Its frames can be read once. After the last, `problem` tells whether some were lost."""
 
-    def frames(self) -> Iterator[np.ndarray]:
-        """RGB bytes [H, W, 3], turned upright as the file says."""
-        while (frame := self._capture.read()[1]) is not None:
-            yield cv2.cvtColor(frame, cv2.COLOR_BGR2RGB)
+    def __init__(self, path: Path, pixel_range: PixelRange | None = None) -> None:
+        self.path, self._pixel_range = path, pixel_range
+        self._stream: Any
+        self.problem: UserError | None = None
+        try:
+            self._container = av.open(str(path.absolute()), container_options=_OPTIONS)
+            stream: Any = self._container.streams.best("video")
+            self._stream, decoder = stream, stream.codec_context
+            check_pixels(decoder.width * decoder.height, path)
+        except (av.FFmpegError, AttributeError) as error:  # It may lack a stream or its decoder.
+            raise UserError(f"{path}: not a video, or a damaged or unreadable one") from error
+        decoder.thread_type = "AUTO"
+        self.rate = float(self._stream.guessed_rate or self._stream.average_rate or 25)
+        self.seconds = self._stated_seconds()
 
-    def check_end(self, frames: int) -> None:
-        """Some formats only estimate their length, from a sound track that may be a bit longer."""
-        if not frames or frames < self.length - max(self.rate, 0.01 * self.length):
-            raise UserError(
-                f"{self.path}: only {frames:,} of its {self.length:,} frames could be read"
+    def frames(self) -> Iterator[Frame]:
+        time, duration, previous = 0.0, 0.0, None
+        for frame in self._decoded():
+            # Timestamps may be missing, or start again where two recordings were joined.
+            step = frame.time - previous if frame.time is not None and previous is not None else 0
+            time += step if step > 0 else duration
+            previous = frame.time
+            duration = float(frame.duration * self._stream.time_base) or 1 / self.rate
+            grey = frame.format.name.startswith("gray")  # It may have over 8 bits.
+            pixels = frame.to_ndarray() if grey else frame.to_ndarray(format="rgb24")
+            turns, aspect = round(frame.rotation / 90), float(self._stream.sample_aspect_ratio or 1)
+            image = as_rgb(np.rot90(pixels, turns), self._pixel_range)
+            yield Frame(image, time, duration, 1 / aspect if turns % 2 else aspect)
+
+    def _decoded(self) -> Iterator[av.VideoFrame]:
+        """Every frame that can be decoded, also after a damaged stretch."""
+        count, end, damaged = 0, 0.0, False
+        with closing(self._container):
+            try:
+                for packet in self._container.demux():
+                    if (start := packet.dts if packet.pts is None else packet.pts) is not None:
+                        end = max(end, float((start + (packet.duration or 0)) * packet.time_base))
+                    if packet.stream_index != self._stream.index:
+                        continue
+                    try:
+                        for frame in self._stream.decode(packet):
+                            count, damaged = count + 1, damaged or frame.is_corrupt
+                            yield frame
+                    except av.FFmpegError:
+                        damaged |= count > 0  # A recording may start between two key frames.
+                    damaged |= packet.is_corrupt
+            except av.FFmpegError:
+                damaged = True
+        if damaged or not count or end < self.seconds - max(1, 0.01 * self.seconds):
+            self.problem = UserError(
+                f"{self.path}: damaged or cut off; {count:,} of its frames could be read"
             )
+
+    def _stated_seconds(self) -> float:
+        """The length in the header, or 0. An MP4's count of frames includes those trimmed away."""
+        kind, stream = self._container.format.name, self._stream
+        if kind == "avi":  # FFmpeg shortens the duration of one that is cut off.
+            return float(stream.frames * stream.time_base)
+        return 0 if kind.startswith("mpeg") else (self._container.duration or 0) / av.time_base

@@ -18,10 +18,12 @@ from torch.export import Dim, ExportedProgram
 
 from cauvis_lit.backbone.weights import hash_weights
 from cauvis_lit.console import err, out
-from cauvis_lit.data.images import IMAGE_SUFFIXES, read_image, walk_files
+from cauvis_lit.data.images import IMAGE_SUFFIXES, UNSUPPORTED_SUFFIXES, read_image
+from cauvis_lit.data.pixel_range import PixelRange
 from cauvis_lit.data.shapes import draw_scene
 from cauvis_lit.errors import UserError, first_line, require_extra
-from cauvis_lit.files import make_writable_folder, read_signed_json, write_signed_json
+from cauvis_lit.files import walk_files
+from cauvis_lit.outputs import OutputFolder
 from cauvis_lit.portable import Portable
 from cauvis_lit.predictor import Predictor
 from cauvis_lit.structures import Detections
@@ -45,25 +47,22 @@ def run(arguments: Namespace, overrides: list[str]) -> None:
         require_extra("export", "onnx", "onnxscript", "onnxruntime")
     checkpoint = Checkpoint.read(arguments.ckpt_path)
     folder = arguments.out or checkpoint.path.with_name(f"export-{checkpoint.path.stem}")
-    before, weights = (
-        read_signed_json(folder / "model.json", "export"),
-        hash_weights(checkpoint.state_dict),
-    )
-    earlier = {
-        name: item for name, item in before.get("files", {}).items() if (folder / name).exists()
+    output = OutputFolder(folder, "export")
+    output.claim([*writers, "model.json"])
+    before, weights = output.read_json("model.json"), hash_weights(checkpoint.state_dict)
+    earlier = before.get("files", {})
+    kept = {
+        name: earlier[name] for name in earlier if name not in writers and (folder / name).exists()
     }
-    if foreign := [name for name in writers if name not in earlier and (folder / name).exists()]:
-        raise UserError(f"{folder / foreign[0]}: this is no earlier export; name another --out")
-    kept = {name: item for name, item in earlier.items() if name not in writers}
     if kept and before.get("weights") != weights:
         raise UserError(
             f"{folder / min(kept)}: it has other weights; export it too, or name another --out"
         )
-    batches = _batches(arguments.source)
     settings = settings_of(checkpoint, arguments.config, [*overrides, "--speed.compile=false"])
+    pixel_range = settings.data().pipeline.pixel_range
+    batches = _batches(arguments.source, pixel_range)
     plain = settings.trainer_arguments() | {"accelerator": "cpu", "devices": 1, "precision": "32"}
     predictor = Predictor(checkpoint, settings, lone_fabric(plain))
-    make_writable_folder(folder)
 
     expected = [predictor.detect(predictor.pipeline.batch(list(b.numpy()))) for b in batches]
     for name in ("torch.onnx", "onnxscript", "onnx_ir"):
@@ -88,25 +87,33 @@ def run(arguments: Namespace, overrides: list[str]) -> None:
                     f"{checkpoint.path}: {name} is not kept: only {_words(files[name])}"
                 )
         about: dict[str, Any] = {"checkpoint": checkpoint.path.name, "weights": weights}
-        about |= {"classes": predictor.classes, "files": kept | files}
-        write_signed_json(folder / "model.json", "export", about)
+        about |= {"classes": predictor.classes, "pixel_range": pixel_range, "files": kept | files}
         for path in Path(scratch).iterdir():
-            path.replace(folder / path.name)
+            with path.open("rb") as checked, output.writing(path.name) as file:
+                shutil.copyfileobj(checked, file)
+        output.write_json("model.json", about)
     for name, figures in files.items():
         out.print(f"{folder / name}: {_words(figures)}.")
     out.print(
         "The input `images` is RGB as uint8 [batch, height, width, 3], of any size. The outputs "
         "are `boxes` (xyxy in its pixels), `scores` and `labels`; model.json has the class names."
     )
+    if pixel_range:
+        out.print("Scale deeper images to uint8 first, from {:g} to {:g}.".format(*pixel_range))
 
 
-def _batches(source: Path | None) -> list[Tensor]:
+def _batches(source: Path | None, pixel_range: PixelRange | None) -> list[Tensor]:
     """What the check runs on: other batch and image sizes than those that are traced."""
     if source is None:
         scenes = [np.asarray(draw_scene(np.random.default_rng(seed))[0]) for seed in range(4)]
         return [torch.tensor(np.stack(scenes[:3])), torch.tensor(scenes[3][None, :, 50:201])]
-    paths = walk_files(source, IMAGE_SUFFIXES) if source.is_dir() else [source]
-    if not (images := [read_image(path) for path in islice(paths, _CHECKED_IMAGES)]):
+    suffixes = IMAGE_SUFFIXES | UNSUPPORTED_SUFFIXES  # The latter get their error.
+    paths = (
+        (p for p in walk_files(source) if p.suffix.lower() in suffixes)
+        if source.is_dir()
+        else [source]
+    )
+    if not (images := [read_image(path, pixel_range) for path in islice(paths, _CHECKED_IMAGES)]):
         raise UserError(f"{source}: holds no images")
     return [torch.tensor(image[None]) for image in images]
 

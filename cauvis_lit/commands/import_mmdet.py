@@ -1,14 +1,12 @@
 """`import-mmdet`: the authors' checkpoint as one of ours."""
 
 from argparse import Namespace
-from pathlib import Path
 
 import torch
 
 from cauvis_lit.backbone.weights import cached_weights
 from cauvis_lit.console import out
-from cauvis_lit.errors import UserError
-from cauvis_lit.files import make_writable_folder
+from cauvis_lit.outputs import OutputFolder
 from cauvis_lit.training.checkpoint import Checkpoint
 from cauvis_lit.training.mmdet import convert, read_mmdet
 from cauvis_lit.training.settings import Settings, flatten
@@ -18,9 +16,8 @@ def run(arguments: Namespace, overrides: list[str]) -> None:
     settings = Settings(arguments.config, overrides)
     settings.data()  # Checks the settings that the checkpoint will hold.
     theirs = read_mmdet(arguments.file)
-    if not _may_replace(arguments.out):
-        raise UserError(f"{arguments.out}: --out would replace this, which is no earlier import")
-    make_writable_folder(arguments.out.parent)
+    folder = OutputFolder(arguments.out.parent, "import-mmdet")
+    folder.claim([arguments.out.name])
 
     # Their file holds the whole ViT, so nothing is downloaded. If the pretrained weights are at
     # hand, those that are the same are left out.
@@ -37,13 +34,7 @@ def run(arguments: Namespace, overrides: list[str]) -> None:
     if not backbone.borrowed:
         backbone.pretrained_hash = None
     detector.load_state_dict(state)
-    Checkpoint.of(detector, values, arguments.out).write()
+    with folder.writing(arguments.out.name) as file:
+        file.write(Checkpoint.of(detector, values, arguments.out).as_bytes())
     kept = "names its pretrained ViT" if backbone.borrowed else "holds the whole ViT"
     out.print(f"Wrote {arguments.out}, which {kept}.")
-
-
-def _may_replace(path: Path) -> bool:
-    try:
-        return not path.exists() or not path.stat().st_size or not Checkpoint.read(path).global_step
-    except UserError:
-        return False

@@ -11,8 +11,7 @@ from cauvis_lit.data.images import read_image
 from cauvis_lit.errors import UserError
 from cauvis_lit.evaluation.adapter import measure_adapter
 from cauvis_lit.evaluation.adapter_plots import PICTURES, draw
-from cauvis_lit.evaluation.pictures import may_replace, save_picture
-from cauvis_lit.files import make_writable_folder, read_signed_json, write_signed_json
+from cauvis_lit.outputs import OutputFolder
 from cauvis_lit.training.checkpoint import Checkpoint
 from cauvis_lit.training.hardware import lone_fabric
 from cauvis_lit.training.loading import restore_module, settings_of
@@ -21,18 +20,16 @@ _FIGURES = "inspect.json"
 
 
 def run(arguments: Namespace, overrides: list[str]) -> None:
-    source, folder = arguments.source, arguments.out
-    image = read_image(source)
-    read_signed_json(folder / _FIGURES, "inspect")
-    for path in (folder / name for name in PICTURES):
-        if path.resolve() == source.resolve() or not may_replace(path):
-            raise UserError(f"{path}: --out would replace this file; name another folder")
+    source, folder = arguments.source, OutputFolder(arguments.out, "inspect")
+    if source.resolve() in [(folder.path / name).resolve() for name in PICTURES]:
+        raise UserError(f"{source}: --out would replace this image; name another folder")
     checkpoint = Checkpoint.read(arguments.ckpt_path)
     settings = settings_of(checkpoint, arguments.config, overrides)
+    image = read_image(source, settings.data().pipeline.pixel_range)
     fabric = lone_fabric(settings.trainer_arguments())
     detector = restore_module(checkpoint, settings).detector.eval()
     _require_cauvis(detector.backbone, checkpoint.path)
-    make_writable_folder(folder)
+    folder.claim([*PICTURES, _FIGURES])
 
     inputs = settings.data().pipeline.batch([image]).on(fabric.device)
     try:
@@ -43,11 +40,11 @@ def run(arguments: Namespace, overrides: list[str]) -> None:
     background = Image.fromarray(image)
     background.thumbnail((640, 640))
     for name in PICTURES:
-        save_picture(draw(name, figures, background), folder / name)
+        folder.save_picture(name, draw(name, figures, background))
     names = {"checkpoint": str(checkpoint.path), "image": str(source)}
-    write_signed_json(folder / _FIGURES, "inspect", names | figures)
+    folder.write_json(_FIGURES, names | figures)
     out.print("Distinct prompts: {distinct:,} of {count:,}.".format(**figures["prompts"]))
-    out.print(f"The pictures and {_FIGURES} are in {folder}.")
+    out.print(f"The pictures and {_FIGURES} are in {folder.path}.")
 
 
 def _require_cauvis(backbone: Backbone, path: Path) -> None:

@@ -1,11 +1,12 @@
 """`predict`: detect objects in images and videos, draw them, and list them in `detections.json`."""
 
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import chain, islice, repeat
 from pathlib import Path
+from signal import Signals
 from typing import Any
 
 import numpy as np
@@ -14,22 +15,27 @@ from torch.utils.data import Dataset
 
 from cauvis_lit.background import background, one_ahead
 from cauvis_lit.console import err, out, progress_bar
-from cauvis_lit.data.images import IMAGE_SUFFIXES, read_image, walk_files
+from cauvis_lit.data.images import IMAGE_SUFFIXES, read_image
+from cauvis_lit.data.problems import printable
 from cauvis_lit.data.sampler import cut
 from cauvis_lit.data.transforms import Pipeline
-from cauvis_lit.data.video import VIDEO_SUFFIXES, Video
-from cauvis_lit.errors import UserError
+from cauvis_lit.data.video import VIDEO_SUFFIXES, Frame, Video
+from cauvis_lit.errors import Stopped, UserError
 from cauvis_lit.evaluation.coco_results import CocoResults
-from cauvis_lit.evaluation.film import Film, film_path, may_replace_film
-from cauvis_lit.evaluation.pictures import may_replace, picture_path, save_picture
-from cauvis_lit.files import JsonList, make_writable_folder
+from cauvis_lit.evaluation.video_writer import writing_video
+from cauvis_lit.files import walk_files
+from cauvis_lit.outputs import JsonList, OutputFolder
 from cauvis_lit.predictor import Predictor
 from cauvis_lit.structures import Inputs
 from cauvis_lit.training.checkpoint import Checkpoint
 from cauvis_lit.training.hardware import build_fabric, launch
 from cauvis_lit.training.loading import settings_of
-from cauvis_lit.training.ranks import from_each_rank
+from cauvis_lit.training.ranks import from_each_rank, largest_over_ranks
 from cauvis_lit.training.settings import Settings
+from cauvis_lit.watch import watch
+
+_DETECTIONS, _COCO_RESULTS = "detections.json", "coco_results.json"
+_KEPT_SUFFIXES = {".jpeg", ".jpg", ".mp4", ".png", ".tif", ".tiff", ".webp"}
 
 _Found = list[dict[str, Any]]
 _Result = tuple[dict[str, Any], _Found] | UserError  # The first part names the image or frame.
@@ -38,7 +44,7 @@ _Result = tuple[dict[str, Any], _Found] | UserError  # The first part names the 
 def run(arguments: Namespace, overrides: list[str]) -> None:
     if not 0 <= arguments.threshold <= 1:
         raise UserError(f"--threshold: {arguments.threshold} is not from 0 to 1")
-    files = _find_files(arguments.source, arguments.out, not arguments.no_pictures)
+    files, remarks = _find_files(arguments.source, arguments.out)
     checkpoint = Checkpoint.read(arguments.ckpt_path)
     settings = settings_of(checkpoint, arguments.config, overrides)
     coco = None
@@ -49,6 +55,8 @@ def run(arguments: Namespace, overrides: list[str]) -> None:
         coco = CocoResults(list(files), settings.data().classes, labels)
     fabric = build_fabric(settings.trainer_arguments())
     launch(fabric)
+    for line in remarks if fabric.is_global_zero else ():
+        err.print(printable(line))
     predictor, pictures = Predictor(checkpoint, settings, fabric), not arguments.no_pictures
     job = Prediction(
         predictor, fabric, settings, arguments.out, arguments.threshold, pictures, coco
@@ -60,36 +68,35 @@ def _is_video(path: Path) -> bool:
     return path.suffix.lower() in VIDEO_SUFFIXES
 
 
-def _find_files(source: Path, folder: Path, drawn: bool) -> dict[str, Path]:
-    """Each file's path by its name: its own, after any folders between it and `source`."""
+def _drawn_name(name: str) -> str:
+    """Of the picture or video of a file's detections."""
+    if (path := Path(name)).suffix.lower() in _KEPT_SUFFIXES:
+        return name
+    return f"{name}.mp4" if _is_video(path) else f"{name}.png"
+
+
+def _find_files(source: Path, folder: Path) -> tuple[dict[str, Path], list[str]]:
+    """Each file's path by its name within `source`, and lines that say what is skipped."""
     if not source.exists():
         raise UserError(f"{source}: no such file or folder")
-    files, suffixes = {source.name: source}, IMAGE_SUFFIXES | VIDEO_SUFFIXES
-    if source.is_dir():
-        paths = walk_files(source, suffixes, skipped=folder)
-        files = {path.relative_to(source).as_posix(): path for path in paths}
+    if not source.is_dir():
+        return {source.name: source}, []
+    files, skipped = {}, dict[str, list[Path]]()
+    suffixes = IMAGE_SUFFIXES | VIDEO_SUFFIXES
+    for path in walk_files(source, skipped=folder):
+        if path.suffix.lower() in suffixes:
+            files[path.relative_to(source).as_posix()] = path
+        else:
+            skipped.setdefault(path.suffix.lower(), []).append(path)
     if not files:
         raise UserError(f"{source}: holds no images or videos ({', '.join(sorted(suffixes))})")
+    remarks = [
+        f"Skipped {len(paths):,} file(s) of a type that is not read, such as {paths[0]}"
+        for paths in skipped.values()
+    ]
     if folder.is_dir() and source.resolve() in folder.resolve().parents:
-        err.print(f"{folder} is for the results, so nothing in it is read.")
-    taken = {path.resolve() for path in files.values()}
-    for name, path in files.items() if drawn else ():
-        video = _is_video(path)
-        target = (film_path if video else picture_path)(folder, name)
-        if target.resolve() in taken or not (may_replace_film if video else may_replace)(target):
-            kind = "video" if video else "image"
-            raise UserError(f"{target}: --out would replace this {kind} with one of detections")
-    return files
-
-
-def _check_replaceable(path: Path, *keys: str) -> None:
-    """An earlier list of ours is empty, or has these keys in its first item."""
-    if path.is_file():
-        with path.open("rb") as file:
-            start = b"".join(file.read(2**14).split())
-        ours = start.startswith(b"[{") and all(f'"{key}":'.encode() in start for key in keys)
-        if not ours and start not in (b"", b"[]"):
-            raise UserError(f"{path}: --out would replace this file; name another folder")
+        remarks.append(f"{folder} is for the results, so nothing in it is read.")
+    return files, remarks
 
 
 @dataclass
@@ -106,32 +113,62 @@ class Prediction:
 
     def run(self, files: dict[str, Path]) -> None:
         """One bad file must not cost all the others' results, so its error comes last."""
-        make_writable_folder(self.folder)
-        _check_replaceable(self.folder / "detections.json", "image", "label", "score", "box")
-        if self.coco:
-            _check_replaceable(self.folder / "coco_results.json", "image_id", "file_name")
+        self._output, self._signal = OutputFolder(self.folder, "predict"), 0
+        if first := self.fabric.is_global_zero:
+            self._claim(files)
+        self.fabric.barrier()
+        watch.unsaved = True
+        problems = self._write_results(files)
+        self.fabric.barrier()
+        if problems and first:
+            for problem in problems if self._signal else problems[:-1]:
+                err.print(f"error: {problem}")
+            if not self._signal:
+                raise problems[-1]
+        if self._signal:
+            message = f"Stopped by {Signals(self._signal).name}. The results so far are kept."
+            raise Stopped(message, 128 + self._signal)
+
+    def _claim(self, files: dict[str, Path]) -> None:
+        drawn = list(map(_drawn_name, files)) if self.pictures else []
+        sources = {path.resolve() for path in files.values()}
+        for path in (self.folder / name for name in drawn):
+            if path.resolve() in sources:
+                kind = "video" if _is_video(path) else "image"
+                raise UserError(f"{path}: --out would replace this {kind} with one of detections")
+        self._output.claim([*drawn, _DETECTIONS, *([_COCO_RESULTS] if self.coco else [])])
+
+    def _write_results(self, files: dict[str, Path]) -> list[UserError]:
+        """Returns the errors of single files. Any other is raised once the lists are saved."""
         images = {name: path for name, path in files.items() if not _is_video(path)}
         videos = (self._video(name, path) for name, path in files.items() if name not in images)
         problems, seen, first = list[UserError](), 0, self.fabric.is_global_zero
-        detections = JsonList(self.folder / "detections.json")
-        results = JsonList(self.folder / "coco_results.json")
+        detections, results = (JsonList(self._output, n) for n in (_DETECTIONS, _COCO_RESULTS))
+        failure = None
         with progress_bar(first) as self._bar, detections, results:
-            for result in chain(self._images(images), chain.from_iterable(videos)):
-                if isinstance(result, UserError):
-                    problems.append(result)
-                elif first:
-                    seen, (origin, found) = seen + 1, result
-                    detections.extend(origin | item for item in self._kept(found))
-                    if self.coco:
-                        results.extend(self.coco.rows(origin["image"], found))
-        self.fabric.barrier()
+            try:
+                for result in chain(self._images(images), chain.from_iterable(videos)):
+                    if isinstance(result, UserError):
+                        problems.append(result)
+                    elif first:
+                        seen, (origin, found) = seen + 1, result
+                        detections.extend(origin | item for item in self._kept(found))
+                        if self.coco:
+                            results.extend(self.coco.rows(origin["image"], found))
+            except UserError as error:
+                failure = error
         if seen:
             kinds = "image(s)" if len(images) == len(files) else "image(s) and frames"
-            out.print(f"{detections.count:,} detection(s) in {seen:,} {kinds}: {detections.path}")
-        if problems and first:
-            for problem in problems[:-1]:
-                err.print(f"error: {problem}")
-            raise problems[-1]
+            path = self.folder / _DETECTIONS
+            out.print(f"{detections.count:,} detection(s) in {seen:,} {kinds}: {path}")
+        if failure:
+            raise failure
+        return problems
+
+    def _stopping(self) -> bool:
+        """Whether any rank has had a signal. All ask after the same batch."""
+        [self._signal] = largest_over_ranks([watch.signal], self.fabric.device)
+        return bool(self._signal)
 
     def _images(self, images: dict[str, Path]) -> Iterator[_Result]:
         if not images:
@@ -153,41 +190,52 @@ class Prediction:
                 for part in from_each_rank(results):
                     self._bar.advance(task, len(part))
                     yield from (part[index] for index in sorted(part))
+                if self._stopping():
+                    break
 
     def _video(self, name: str, path: Path) -> Iterator[_Result]:
         """Every rank decodes all frames and detects in its share; the first draws them all."""
+        if self._signal:
+            return
         try:
-            video = Video(path)
+            video = Video(path, self.predictor.pipeline.pixel_range)
         except UserError as error:
             yield error
             return
-        film, count = Film(film_path(self.folder, name), video.rate), 0
-        task = self._bar.add_task("frames", total=video.length or None)
-        with ExitStack() as stack:
-            if drawn := self.pictures and self.fabric.is_global_zero:
-                stack.enter_context(film.writing())
-            later = stack.enter_context(background(1))
-            for frames, inputs in one_ahead(self._rounds(video)):
-                results = chain.from_iterable(from_each_rank(self._detect(inputs)))
-                for frame, found in zip(frames, results, strict=True):
-                    if drawn:
-                        later(self._add_frame, film, frame, found)
-                    yield {"image": name, "frame": count}, found
-                    count += 1
-                self._bar.advance(task, len(frames))
+        task, count, add = (
+            self._bar.add_task("seconds", total=round(video.seconds) or None),
+            0,
+            None,
+        )
+        with ExitStack() as writer:
+            with background(1) as later:
+                for frames, inputs in one_ahead(self._rounds(video)):
+                    if self.pictures and self.fabric.is_global_zero and not add:
+                        add = writer.enter_context(
+                            writing_video(self._output, _drawn_name(name), video.rate)
+                        )
+                    results = chain.from_iterable(from_each_rank(self._detect(inputs)))
+                    for frame, found in zip(frames, results, strict=True):
+                        if add:
+                            later(self._add_frame, add, frame, found)
+                        yield {"image": name, "frame": count, "time": round(frame.time, 6)}, found
+                        count += 1
+                    self._bar.update(task, completed=frames[-1].time)
+                    if self._stopping():
+                        break
+            try:
+                writer.close()
+            except UserError as error:
+                yield error
         self._bar.remove_task(task)
-        if film.problem:
-            yield film.problem
-        try:
-            video.check_end(count)
-        except UserError as error:
-            yield error
+        if video.problem:
+            yield video.problem
 
-    def _rounds(self, video: Video) -> Iterator[tuple[list[np.ndarray], Inputs | None]]:
+    def _rounds(self, video: Video) -> Iterator[tuple[list[Frame], Inputs | None]]:
         """A batch of frames for each rank, and this rank's as inputs."""
         frames, size = video.frames(), self.settings.data().device_batch_size
         while taken := list(islice(frames, size * self.fabric.world_size)):
-            mine = taken[size * self.fabric.global_rank :][:size]
+            mine = [frame.image for frame in taken[size * self.fabric.global_rank :][:size]]
             yield taken, self.predictor.pipeline.batch(mine) if mine else None
 
     def _detect(self, inputs: Inputs | None) -> list[_Found]:
@@ -199,10 +247,10 @@ class Prediction:
         return [item for item in found if item["score"] >= self.threshold]
 
     def _save(self, name: str, image: np.ndarray, found: _Found) -> None:
-        save_picture(self.predictor.draw(image, self._kept(found)), picture_path(self.folder, name))
+        self._output.save_picture(_drawn_name(name), self.predictor.draw(image, self._kept(found)))
 
-    def _add_frame(self, film: Film, frame: np.ndarray, found: _Found) -> None:
-        film.add(self.predictor.draw(frame, found))
+    def _add_frame(self, add: Callable[[Frame], None], frame: Frame, found: _Found) -> None:
+        add(frame._replace(image=np.asarray(self.predictor.draw(frame.image, found))))
 
 
 class _Readable(Dataset[Any]):
@@ -215,7 +263,7 @@ class _Readable(Dataset[Any]):
         originals, problems = {}, {}
         for index in indices:
             try:
-                originals[index] = read_image(self.paths[index])
+                originals[index] = read_image(self.paths[index], self.pipeline.pixel_range)
             except UserError as error:
                 problems[index] = UserError(str(error))  # Without the traceback and its data.
         inputs = self.pipeline.batch(list(originals.values())) if originals else None

@@ -4,7 +4,6 @@ import math
 from argparse import Namespace
 from collections.abc import Iterator
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 from lightning import Fabric
@@ -16,10 +15,9 @@ from cauvis_lit.data.checks import remarks
 from cauvis_lit.data.corruptions import CLEAN, CORRUPTIONS, SEVERITIES, Condition, CorruptedBatches
 from cauvis_lit.data.sampler import deal_batches
 from cauvis_lit.errors import UserError, require_extra
-from cauvis_lit.evaluation.pictures import may_replace, save_picture
 from cauvis_lit.evaluation.robustness import mean_performance, robustness_plot, robustness_table
 from cauvis_lit.evaluation.scores import METRICS, score_domain
-from cauvis_lit.files import make_writable_folder, read_signed_json, write_signed_json
+from cauvis_lit.outputs import OutputFolder
 from cauvis_lit.predictor import Predictor
 from cauvis_lit.training.checkpoint import Checkpoint
 from cauvis_lit.training.hardware import build_fabric, launch, precision_of
@@ -28,6 +26,8 @@ from cauvis_lit.training.ranks import gather
 from cauvis_lit.training.scoring import by_image, join_images
 from cauvis_lit.training.settings import Settings
 from cauvis_lit.watch import watch
+
+_SCORES, _PLOT = "robustness.json", "robustness.png"
 
 
 def run(arguments: Namespace, overrides: list[str]) -> None:
@@ -45,10 +45,8 @@ def run(arguments: Namespace, overrides: list[str]) -> None:
     split = data.domains[domain]
     images = _count_images(settings, split)
 
-    folder = arguments.out or checkpoint.path.with_name(f"robustness-{checkpoint.path.stem}")
-    path, plot = folder / "robustness.json", folder / "robustness.png"
-    if not may_replace(plot):
-        raise UserError(f"{plot}: --out would replace this file; name another folder")
+    default = checkpoint.path.with_name(f"robustness-{checkpoint.path.stem}")
+    folder = OutputFolder(arguments.out or default, "robustness")
     pipeline = data.pipeline
     made_from = {
         "weights": hash_weights(checkpoint.state_dict),
@@ -57,8 +55,9 @@ def run(arguments: Namespace, overrides: list[str]) -> None:
         "seed": settings.seed,
         "precision": precision_of(fabric),
         "sizes": [pipeline.size, pipeline.longest_side, data.published_min_size],
+        "pixel_range": list(pipeline.pixel_range or ()),
     }
-    results = fabric.broadcast(_earlier(path, made_from) if fabric.is_global_zero else {})
+    results = fabric.broadcast(_earlier(folder, made_from) if fabric.is_global_zero else {})
     results |= {"checkpoint": checkpoint.path.name, "domain": domain, "made_from": made_from}
     grid = results.setdefault("corruptions", {})
     wanted = [Condition(name, level) for name in names for level in levels]
@@ -72,15 +71,15 @@ def run(arguments: Namespace, overrides: list[str]) -> None:
         predictor = Predictor(checkpoint, settings, fabric)
         for (name, level), scores in _score(predictor, fabric, settings, split, images, due):
             (grid.setdefault(name, {}) if level else results)[str(level or name)] = scores
-            write_signed_json(path, "robustness", results)
+            folder.write_json(_SCORES, results)
     if fabric.is_global_zero:
         shown = {name: {str(level): grid[name][str(level)] for level in levels} for name in names}
         means = mean_performance(results["clean"], shown)
         over = {"averaged_over": {"corruptions": names, "severities": levels}}
-        write_signed_json(path, "robustness", results | means | over)
-        save_picture(robustness_plot(results["clean"], shown), plot)
+        folder.write_json(_SCORES, results | means | over)
+        folder.save_picture(_PLOT, robustness_plot(results["clean"], shown))
         out.print(robustness_table(results["clean"], shown))
-        out.print(f"All figures are in {path}, and a plot is in {plot}.")
+        out.print(f"All figures are in {folder.path / _SCORES}, beside {_PLOT}.")
 
 
 def _count_images(settings: Settings, split: Split) -> int:
@@ -94,14 +93,14 @@ def _count_images(settings: Settings, split: Split) -> int:
     return count
 
 
-def _earlier(path: Path, made_from: dict[str, Any]) -> dict[str, Any]:
+def _earlier(folder: OutputFolder, made_from: dict[str, Any]) -> dict[str, Any]:
     """The scores that an earlier call has finished."""
-    make_writable_folder(path.parent)
-    earlier = read_signed_json(path, "robustness")
+    folder.claim([_SCORES, _PLOT])
+    earlier = folder.read_json(_SCORES)
     before = earlier.get("made_from", made_from)
     if changed := [key for key in made_from if before.get(key) != made_from[key]]:
         raise UserError(
-            f"{path}: its scores are for other {', '.join(changed)}; "
+            f"{folder.path / _SCORES}: its scores are for other {', '.join(changed)}; "
             "delete it, or name another folder with --out"
         )
     return {key: earlier[key] for key in ("clean", "corruptions") if key in earlier}

@@ -10,7 +10,7 @@ from cauvis_lit.data.checks import remarks
 from cauvis_lit.errors import UserError
 from cauvis_lit.evaluation.report import write_report
 from cauvis_lit.evaluation.table import metrics_table
-from cauvis_lit.files import make_writable_folder, write_json
+from cauvis_lit.outputs import OutputFolder
 from cauvis_lit.training.checkpoint import Checkpoint
 from cauvis_lit.training.hardware import build_trainer, launch
 from cauvis_lit.training.loading import restore_module, settings_of, trained_on
@@ -34,13 +34,13 @@ def run(arguments: Namespace, overrides: list[str]) -> None:
     data.check_validation_limit(trainer)
     module = restore_module(checkpoint, settings)
     settings.speed().apply(module.detector, trainer.precision)
-    # Not the run's own metrics.json, which these figures, perhaps of other data, would replace.
-    folder = arguments.out or checkpoint.path.with_name(f"validate-{checkpoint.path.stem}")
+    default = checkpoint.path.with_name(f"validate-{checkpoint.path.stem}")
+    folder = OutputFolder(arguments.out or default, "validate")
     if trainer.is_global_zero:
-        make_writable_folder(folder)
+        folder.claim(["metrics.json"])
         for line in remarks(data, training=False, trained_on=trained_on(checkpoint, data)):
             err.print(line)
-    score_all(trainer, module, scorer, checkpoint, folder / "metrics.json")
+    score_all(trainer, module, scorer, checkpoint, folder)
 
 
 def score_all(
@@ -48,7 +48,7 @@ def score_all(
     module: DetectionModule,
     scorer: Scorer,
     checkpoint: Checkpoint,
-    path: Path,
+    folder: OutputFolder,
     **more: object,
 ) -> None:
     """Score the module, which holds the checkpoint's weights; write the figures and a report."""
@@ -61,11 +61,12 @@ def score_all(
         out.print(metrics_table(scorer.metrics))
         metrics = scorer.metrics | scored | more
         run, splits = checkpoint.path.parent, scorer.data.domains
+        folder.claim(["metrics.json"])  # Again, as a run may have taken days.
         try:
-            report = write_report(path.parent, run, metrics, scorer.analyses, splits)
+            report = write_report(folder, run, metrics, scorer.analyses, splits)
         finally:
-            write_json(path, metrics)  # Last, since it marks a run as finished.
-        out.print(f"The figures of {checkpoint.path} are in {path}.")
+            folder.write_json("metrics.json", metrics)  # Last, since it marks a run as finished.
+        out.print(f"The figures of {checkpoint.path} are in {folder.path / 'metrics.json'}.")
         out.print(f"Curves, a threshold and the worst images are in {report}.")
 
 

@@ -39,7 +39,7 @@ def save(*configs, words=(), **weights):
 def test_the_codes_adapter_has_one_prompt_and_uniform_attention(cli):
     save(TINY)
     assert "Distinct prompts: 1 of 5." in cli(*INSPECT).out
-    assert {path.name for path in OUT.iterdir()} == {*PICTURES, "inspect.json"}
+    assert {path.name for path in OUT.glob("[!.]*")} == {*PICTURES, "inspect.json"}
     (tap,) = read_json(OUT / "inspect.json")["taps"]
     assert np.array(tap["attention"]["largest"]) == pytest.approx(np.full((3, 3), 0.2))
     assert tap["singular_values"]["weights"] == pytest.approx([(9 / 5) ** 0.5, 0, 0, 0, 0])
@@ -86,10 +86,11 @@ def test_a_second_call_replaces_all_of_the_first(cli):
 @pytest.mark.parametrize("name", ["branches.png", "inspect.json"])
 @pytest.mark.parametrize("content", [None, "[1]", '{"mine": 1}'])
 def test_a_users_file_is_never_replaced(name, content, cli):
+    save(TINY)
     OUT.mkdir()
     (OUT / name).write_text(content) if content else shutil.copy(PHOTO, OUT / name)
     before = (OUT / name).read_bytes()
-    cli(*INSPECT, error=f"{name}: --out would replace this file")
+    cli(*INSPECT, error=f"{name}: inspect would replace this file")
     assert [path.read_bytes() for path in OUT.iterdir()] == [before]
 
 

@@ -1,6 +1,8 @@
 import json
 import os
 import shutil
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +14,9 @@ from pycocotools.coco import COCO
 import cauvis_lit
 from cauvis_lit.data.video import Video
 from cauvis_lit.errors import UserError
-from cauvis_lit.evaluation.film import Film
+from cauvis_lit.predictor import Predictor
 from cauvis_lit.training.checkpoint import Checkpoint
+from cauvis_lit.watch import Watch
 from tests.helpers import read_json, scenes, write_video
 
 
@@ -56,13 +59,13 @@ def test_pictures_never_replace_the_images_or_become_input(predict):
     predict("--source=photos/a b.JPG", "--out=photos", error="would replace this image")
     assert Path("photos/a b.JPG").read_bytes() == before
     shutil.copy("photos/more/wide.png", "photos/more/a b.JPG")
-    predict("--source=photos", "--out=photos/more", error="would replace this image")
+    predict("--source=photos", "--out=photos/more", error="would replace this file")
     Path("photos/more/a b.JPG").unlink()
     for _ in range(2):
         assert "in 2 image(s)" in predict("--source=photos", "--out=photos/out").out
 
 
-@pytest.mark.parametrize("suffix", ["bmp", "jpeg", "tif", "webp"])
+@pytest.mark.parametrize("suffix", ["avif", "bmp", "jpeg", "tif", "webp"])
 def test_an_earlier_picture_of_any_format_is_replaced(predict, suffix):
     Image.open("photos/a b.JPG").save(f"a.{suffix}")
     for _ in range(2):
@@ -107,37 +110,78 @@ def test_a_videos_frames_give_what_the_same_images_give(predict, trained):
     for number, frame in enumerate(frames):
         mine = [item for item in found if item.get("frame") == number]
         assert {item["image"] for item in mine} == {"clip 1%d.avi"}
+        assert {item["time"] for item in mine} == {number / 10}
         assert_same_detections(mine, predictor(frame, 0))
     film = Video(Path("out/clip 1%d.avi.mp4"))
-    assert (film.rate, [frame.shape for frame in film.frames()]) == (10, [(192, 256, 3)] * 5)
+    assert (film.rate, [frame.image.shape for frame in film.frames()]) == (10, [(192, 256, 3)] * 5)
 
 
 def test_a_users_video_is_never_replaced(predict):
     write_video("clip.mp4", scenes(2))
     shutil.copy("clip.mp4", "photos")
-    for folder in (".", "photos"):
-        predict("--source=clip.mp4", "--out", folder, error="would replace this video")
+    predict("--source=clip.mp4", "--out=.", error="would replace this video")
+    predict("--source=clip.mp4", "--out=photos", error="would replace this file")
     predict("--source=clip.mp4", "--out=photos", "--no_pictures")
     assert Path("photos/clip.mp4").read_bytes() == Path("clip.mp4").read_bytes()
 
 
 def test_a_cut_off_video_is_named_and_its_frames_are_kept(predict):
-    write_video("clip.avi", scenes(8), rate=2)
+    write_video("clip.avi", scenes(8))
     os.truncate("clip.avi", Path("clip.avi").stat().st_size // 2)
-    predict("--source=clip.avi", "--out=out", "--threshold=0", error="of its 8 frames could be")
+    predict("--source=clip.avi", "--out=out", "--threshold=0", error="clip.avi: damaged or cut")
     assert read_json(Path("out/detections.json"))[0]["frame"] == 0
 
 
-def test_a_phones_slow_motion_is_written():
-    film = Film(Path("slow.mp4"), 119.947)
-    with film.writing():
-        film.add(Image.new("RGB", (33, 21)))
-    assert Video(Path("slow.mp4")).rate == pytest.approx(119.95)
+@pytest.mark.parametrize("source", ["photos", "clip.avi"])
+def test_ctrl_c_keeps_the_results_so_far(source, predict, monkeypatch):
+    write_video("clip.avi", scenes(4))
+    monkeypatch.setattr(Watch, "signal", property(lambda watch: 2 * watch.unsaved))
+    printed = predict("--source", source, "--out=out", "--threshold=0", status=130)
+    assert "The results so far are kept" in printed.out
+    assert len(read_json(Path("out/detections.json"))) == 36
+    if source == "clip.avi":
+        assert len(list(Video(Path("out/clip.avi.mp4")).frames())) == 1
+
+
+def test_an_error_keeps_the_results_so_far(predict, monkeypatch):
+    detect = Predictor.detect
+
+    def failing(self, inputs):
+        if inputs.sizes[0, 0] == 700:
+            raise UserError("not finite")
+        return detect(self, inputs)
+
+    monkeypatch.setattr(Predictor, "detect", failing)
+    predict("--source=photos", "--out=out", "--threshold=0", error="not finite")
+    assert {item["image"] for item in read_json(Path("out/detections.json"))} == {"a b.JPG"}
+
+
+def test_every_file_is_read_or_reported(predict):
+    for name in ("b.avif", "c.jfif", "d.gif", "e.ppm"):
+        Image.open("photos/a b.JPG").save(f"photos/{name}")
+    Path("photos/phone.HEIC").touch()
+    printed = predict("--source=photos", "--out=out")
+    assert "in 6 image(s)" in printed.out
+    assert "Skipped 1 file(s) of a type that is not read, such as photos/phone.HEIC" in printed.err
+
+
+def test_threads_leave_the_hosts_warnings_and_generator_as_they_were(trained, monkeypatch):
+    Image.fromarray(scenes(1)[0]).save("a.png")
+    expected = cauvis_lit.load(trained / "best.ckpt")("a.png", 0)
+    filters, state = list(warnings.filters), torch.get_rng_state()
+    with monkeypatch.context() as patch, ThreadPoolExecutor(3) as pool:
+        patch.delattr(warnings, "catch_warnings")  # It is not safe in threads.
+        predictors = list(pool.map(cauvis_lit.load, [trained / "best.ckpt"] * 3))
+        found = list(pool.map(predictors[0], ["a.png"] * 6, [0] * 6))
+    for detections in found:
+        assert_same_detections(detections, expected)
+    assert warnings.filters == filters
+    assert torch.equal(torch.get_rng_state(), state)
 
 
 def test_a_users_own_list_is_never_replaced(predict):
     Path("detections.json").write_text('[{"mine": 1}]')
-    predict("--source=photos", "--out=.", error="detections.json: --out would replace")
+    predict("--source=photos", "--out=.", error="detections.json: predict would replace")
 
 
 def test_a_playlist_is_not_followed(predict):
@@ -186,11 +230,13 @@ def test_python_gives_the_commands_detections_for_a_path_an_image_and_an_array(p
         turned,
         pixels,
         257 * np.uint16(pixels),
+        pixels / 255,
+        np.int32(pixels),
     ):
         assert_same_detections(predictor(given, 0), read_json(Path("out/detections.json")))
     grey = np.asarray(image.convert("L"))
     assert predictor(Image.fromarray(257 * np.uint16(grey)), 0) == predictor(grey, 0)
     assert predictor.draw(image, predictor(image, 0)).size == image.size
-    for wrong in (pixels / 255, pixels.transpose(2, 0, 1), pixels[:0], None):
+    for wrong in (pixels * 1j, pixels.transpose(2, 0, 1), pixels[:0], None):
         with pytest.raises(UserError, match="an image is"):
             predictor(wrong)

@@ -69,4 +69,4 @@ def test_it_goes_on_after_an_interruption_to_the_same_figures(words, cli, monkey
 def test_bad_requests(words, cli):
     cli("robustness", *words, "--corruptions=rain", error="rain is not one of gaussian_noise")
     Path("robustness.json").write_text("[1]")
-    cli("robustness", *words, "--out=.", error="robustness.json: --out would replace")
+    cli("robustness", *words, "--out=.", error="robustness.json: robustness would replace")

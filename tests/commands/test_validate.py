@@ -1,6 +1,7 @@
 import shutil
 from pathlib import Path
 
+from cauvis_lit.errors import UserError
 from cauvis_lit.evaluation.analysis import analyse_domain
 from tests.data.exports import export
 from tests.helpers import TINY, read_json
@@ -45,9 +46,21 @@ def test_only_the_final_scoring_is_analysed_and_all_at_the_sources_threshold(
     assert given == [None, 0.125]
 
 
-def test_the_figures_outlive_a_report_that_cannot_be_written(trained, cli):
-    Path("scores").mkdir()
-    Path("scores/report.html").symlink_to("gone/report.html")
+def test_it_replaces_its_own_figures_but_not_a_users_or_a_runs(trained, cli):
+    words = "validate", "--ckpt_path", trained / "best.ckpt"
+    cli(*words, "--out", trained, error="metrics.json: validate would replace")
+    for _ in range(2):
+        cli(*words, "--out=.")
+    Path("metrics.json").write_text('{"mine": 1}')
+    cli(*words, "--out=.", error="metrics.json: validate would replace")
+    assert read_json(Path("metrics.json")) == {"mine": 1}
+
+
+def test_the_figures_outlive_a_report_that_cannot_be_written(trained, cli, monkeypatch):
+    def fail(*_):
+        raise UserError("report.html: cannot write it")
+
+    monkeypatch.setattr("cauvis_lit.commands.validate.write_report", fail)
     words = "validate", "--ckpt_path", trained / "best.ckpt", "--out=scores"
     cli(*words, error="report.html: cannot write it")
     assert read_json(Path("scores/metrics.json"))["checkpoint"] == "best.ckpt"

@@ -1,6 +1,5 @@
-"""Filling the report's template, and finding the page a name."""
+"""Filling the report's template."""
 
-import itertools
 import math
 from collections.abc import Mapping
 from functools import cache
@@ -17,7 +16,7 @@ from cauvis_lit.evaluation.report.history import read_history
 from cauvis_lit.evaluation.report.tables import class_rates, confusion_matrix, main_labels
 from cauvis_lit.evaluation.scores import METRICS
 from cauvis_lit.evaluation.table import LEAST_DIVISOR, per_cent
-from cauvis_lit.files import replacing
+from cauvis_lit.outputs import OutputFolder
 
 _HEADING = b"<!DOCTYPE html>\n<!-- Written by cauvis-lit, which replaces it at each scoring. -->\n"
 _CURVES, _MATRIX = 10, 20  # The classes that a chart and a confusion matrix tell apart.
@@ -25,7 +24,7 @@ _PICTURES, _PICTURE_BYTES = 60, 1_800_000  # Of the whole page.
 
 
 def write_report(
-    folder: Path,
+    folder: OutputFolder,
     run: Path,
     metrics: Mapping[str, Any],
     analyses: Mapping[str, Analysis],
@@ -51,11 +50,9 @@ def write_report(
         training=training_charts(history, metrics["checkpoint_step"]),
         remarks=remarks,
     )
-    names = itertools.chain(["report.html"], (f"report-{n}.html" for n in itertools.count(2)))
-    path = next(folder / name for name in names if _may_replace(folder / name))
-    with replacing(path) as file:
+    with folder.writing(name := folder.free_name("report.html")) as file:
         file.write(_HEADING + page.encode(errors="replace"))  # A file's name may be any bytes.
-    return path
+    return folder.path / name
 
 
 def _domains(
@@ -85,15 +82,6 @@ def _domains(
             }
         )
     return domains
-
-
-def _may_replace(path: Path) -> bool:
-    """Whether nothing is there, or only an earlier report."""
-    try:
-        with path.open("rb") as file:
-            return file.read(len(_HEADING)) == _HEADING
-    except OSError as error:
-        return isinstance(error, FileNotFoundError) or not path.parent.is_dir()
 
 
 @cache

@@ -9,6 +9,7 @@ from cauvis_lit.evaluation.analysis import analyse_domain
 from cauvis_lit.evaluation.report import write_report
 from cauvis_lit.evaluation.report.tables import class_rates, confusion_matrix, main_labels
 from cauvis_lit.evaluation.scores import METRICS, score_domain, summarise
+from cauvis_lit.outputs import OutputFolder
 from tests.helpers import as_boxes
 
 A, B = (10, 20, 50, 60), (100, 20, 150, 60)
@@ -56,7 +57,7 @@ def report(domains, classes=("car", "bus"), images=None, score=score_domain):
         threshold = analyses[name].threshold
     metrics = summarise(figures) | {"checkpoint": "best.ckpt", "checkpoint_step": 6}
     splits = dict.fromkeys(domains, images or Images())
-    return write_report(Path(), Path(), metrics, analyses, splits)
+    return write_report(OutputFolder(Path(), "fit"), Path(), metrics, analyses, splits)
 
 
 def test_a_page_worked_by_hand():

@@ -12,6 +12,7 @@ from cauvis_lit.commands.validate import score_all
 from cauvis_lit.console import err, out
 from cauvis_lit.data import DetectionData
 from cauvis_lit.data.checks import remarks
+from cauvis_lit.data.loaders import measure_range
 from cauvis_lit.errors import UserError, require_positive
 from cauvis_lit.evaluation.table import metrics_table
 from cauvis_lit.training.averaging import Averager
@@ -59,6 +60,7 @@ def fit(settings: Settings) -> bool:
 
     with run.claimed() if first else nullcontext():
         last = _last_checkpoint(run, settings, saver.identity)
+        saver.settings["data"]["pixel_range"] = _settle_pixel_range(data, last)
         state = last.training if last and last.training else {}
         step, steps = last.global_step if last else 0, saver.ending.total_steps(trainer)
         trained = _stopped_early(trainer, state) or (step >= steps and not state.get("scoring_due"))
@@ -74,6 +76,7 @@ def fit(settings: Settings) -> bool:
         cache, before = run.folder / "compiled", state.get("compiled")
         saver.compiled = settings.speed().apply(module.detector, trainer.precision, cache, before)
         if first:
+            run.claim_outputs()
             for adapter in module.detector.adapters():
                 for line in adapter.remarks():
                     err.print(line)
@@ -93,7 +96,7 @@ def fit(settings: Settings) -> bool:
             step = trainer.global_step
         best = Checkpoint.read(run.best if run.best.exists() else run.last)
         best.load_into(module.detector)
-        score_all(trainer, module, saver.scorer, best, run.metrics, **_stamp(step, prints))
+        score_all(trainer, module, saver.scorer, best, run.outputs, **_stamp(step, prints))
     return first
 
 
@@ -144,6 +147,20 @@ def _last_checkpoint(run: Run, settings: Settings, mine: dict[str, Any]) -> Chec
             stood = identity(settings.completed(last), mine["trainer.precision"], {})
             run.refuse_changes(stood | before, mine)
     return last
+
+
+def _settle_pixel_range(data: DetectionData, last: Checkpoint | None) -> list[float] | None:
+    """A new run measures it, unless it is given. A resumed run keeps its own."""
+    given = data.pipeline.pixel_range
+    chosen = (
+        last.settings["data"]["pixel_range"]
+        if last
+        else given or measure_range(data.training_split)
+    )
+    data.pipeline.pixel_range = chosen and tuple(chosen)
+    if given not in (None, data.pipeline.pixel_range):
+        raise UserError(f"data.pixel_range was {chosen} in this run, and is now {list(given)}")
+    return chosen and list(chosen)
 
 
 def _first_module(settings: Settings, speaks: bool) -> DetectionModule:

@@ -6,11 +6,13 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from cauvis_lit.errors import UserError
-from cauvis_lit.files import make_writable_folder, replacing
+from cauvis_lit.files import make_writable_folder, read_bytes
+from cauvis_lit.outputs import OutputFolder
 from cauvis_lit.training.checkpoint import Checkpoint
 from cauvis_lit.training.config_files import as_yaml
 from cauvis_lit.training.settings import Settings, flatten
@@ -18,8 +20,10 @@ from cauvis_lit.training.settings import Settings, flatten
 RUNS = Path("checkpoints")
 
 _HEADING = "# Written by cauvis-lit fit, at each start of this run.\n"
+_MARKS = re.compile(rb'Written by cauvis-lit|"run_steps"')
 _FREE = re.compile(
-    r"data\.(root|num_workers|reader\.divided|domains(\..*)?)|model\.backbone\.weights", re.S
+    r"data\.(root|num_workers|pixel_range|reader\.divided|domains(\..*)?)|model\.backbone\.weights",
+    re.S,
 )
 _FIXED_TRAINER = ("limit_train_batches", "limit_val_batches", "max_steps")
 
@@ -70,13 +74,24 @@ class Run:
         if not self.best.exists():
             dataclasses.replace(last, path=self.best, training=None).write()
 
+    @cached_property
+    def outputs(self) -> OutputFolder:
+        """For the config, the figures and the report."""
+        return OutputFolder(self.folder, "fit")
+
+    def claim_outputs(self) -> None:
+        """A run may lack its record of them: it is older, or was copied without hidden files."""
+        for name in ("config.yaml", "config.full.yaml", "metrics.json", "report.html"):
+            path = self.folder / name
+            if self.last.exists() and path.is_file() and _MARKS.search(read_bytes(path, 256)):
+                self.outputs.adopt(name)
+        self.outputs.claim(["metrics.json"])
+
     def write_config(self, settings: Settings) -> None:
         """Every setting, this folder among them. A user's own `config.yaml` here is left alone."""
-        values, path = settings.as_dict(), self.folder / "config.yaml"
+        values, name = settings.as_dict(), self.outputs.free_name("config.yaml", "config.full.yaml")
         values["trainer"]["default_root_dir"] = str(self.folder.absolute())
-        if path.is_file() and not path.read_bytes().startswith(_HEADING.encode()):
-            path = self.folder / "config.full.yaml"
-        with replacing(path) as file:
+        with self.outputs.writing(name) as file:
             file.write((_HEADING + as_yaml(values)).encode())
 
     def final_metrics(self, stamp: Mapping[str, Any]) -> dict[str, Any] | None:

@@ -4,7 +4,6 @@ import json
 import os
 from argparse import Namespace
 from collections.abc import Iterable, Mapping
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,7 @@ from cauvis_lit.data.problems import ERROR, Problem, by_kind, errors_among, prin
 from cauvis_lit.data.survey import SIZES, Survey
 from cauvis_lit.errors import UserError
 from cauvis_lit.evaluation.contact_sheet import contact_sheet
-from cauvis_lit.evaluation.pictures import may_replace, save_picture
+from cauvis_lit.outputs import OutputFolder
 from cauvis_lit.training.settings import Settings
 
 _SHOWN = 8  # Files of each kind of problem. Errors are all shown, and the JSON has everything.
@@ -60,16 +59,16 @@ def _draw(survey: Survey, data: DetectionData, folder: Path | None) -> Path | No
     if _in_data(chosen, data):
         err.print("This folder is within the data, so there is no contact sheet; pass --out DIR.")
         return None
-    paths = (chosen / f"contact_sheet{f'-{n}' if n > 1 else ''}.png" for n in count(1))
-    path = next(path for path in paths if not path.is_symlink() and may_replace(path))
     try:
-        save_picture(contact_sheet(survey.splits, survey.classes), path)
+        output = OutputFolder(chosen, "check")
+        name = output.free_name("contact_sheet.png")
+        output.save_picture(name, contact_sheet(survey.splits, survey.classes))
     except UserError as error:
         if folder:
             raise
         err.print(f"There is no contact sheet: {error}")
         return None
-    return path
+    return chosen / name
 
 
 def _tables(splits: Mapping[str, Any], classes: list[str]) -> list[Table]:

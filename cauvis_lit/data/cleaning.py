@@ -1,5 +1,6 @@
 """Fitting boxes to their images, which are the authority on their own size."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -15,20 +16,25 @@ _WAY_OUT = (
 )
 
 
-def measure_all(images: list[str]) -> tuple[np.ndarray, list[Problem]]:
+def measure_all(images: list[str], decode: bool = False) -> tuple[np.ndarray, list[Problem]]:
     """Rows of `measure_image`, with zeros for each image that has an error."""
-    measures, errors = np.zeros((len(images), 3)), []
-    for index, image in enumerate(images):
+    measures = np.zeros((len(images), 3))
+
+    def measure(index: int) -> Problem | None:
         try:
-            measures[index] = measure_image(image)
+            measures[index] = measure_image(images[index], decode)
         except UserError as error:
-            errors.append(Problem.error(error))
-    return measures, errors
+            return Problem.error(error)
+        return None
+
+    with ThreadPoolExecutor(4) as pool:  # Threads would only slow the reading of headers.
+        errors = (pool.map if decode else map)(measure, range(len(images)))
+        return measures, [error for error in errors if error]
 
 
-def clean(labels: Labels, relative: bool, ignore_sizes: bool) -> Labels:
+def clean(labels: Labels, relative: bool, ignore_sizes: bool, decode: bool = False) -> Labels:
     """Boxes in pixels within the upright image. Images with an error are left out."""
-    measures, problems = measure_all(list(labels.images))
+    measures, problems = measure_all(list(labels.images), decode)
     sizes, usable = measures[:, :2], measures[:, 0] > 0
     owners, boxes, _, difficult = labels.truth
     limits = np.tile(sizes[owners], 2)

@@ -66,8 +66,6 @@ def _is_coco(path: str) -> bool:
             opening = file.read(2**20).replace(b"\0", b"")
     except OSError as error:
         raise UserError(f"{path}: {error.strerror}") from error
-    if re.match(rb'\{\s*"written_by": "cauvis-lit', opening):
-        return False
     detections = opening.lstrip().startswith(b"[")
     return bool(_OPENING.match(opening) or (_USUAL_NAME.fullmatch(path) and not detections))
 

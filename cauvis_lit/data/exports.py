@@ -74,7 +74,9 @@ def read_export(
         # By name, so that the order depends on neither the format nor the tool.
         keys = [(fold(stem(image).rpartition("/")[2]), image) for image in labels.images]
         labels = labels.take(sorted(range(len(keys)), key=keys.__getitem__))
-        splits[name] = clean(labels, relative=kind == "yolo", ignore_sizes=ignore_sizes)
+        splits[name] = clean(
+            labels, relative=kind == "yolo", ignore_sizes=ignore_sizes, decode=skip_broken
+        )
     if not splits:
         advice = "no split has images; were they left out of the export?"
         raise Unusable([Problem(ERROR, str(root), f"{advice} {absent[0]}")])

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from cauvis_lit.data.images import IMAGE_SUFFIXES, is_drawn
+from cauvis_lit.data.images import IMAGE_SUFFIXES, UNSUPPORTED_SUFFIXES
 from cauvis_lit.data.labels import Entry, fold
 from cauvis_lit.data.problems import Problem
 from cauvis_lit.errors import UserError
+from cauvis_lit.outputs import outputs_in
 
 _MOST_FILES, _MOST_DEPTH = 5_000_000, 32
 _MOST_ALIKE = 32  # More images of one name are ambiguous, without a slow look at each.
@@ -48,10 +49,14 @@ class Tree:
     def __init__(self, root: Path, skipped: Collection[Path] = ()) -> None:
         self.root, self._prefix = root, f"{root}/"
         self._by_suffix: defaultdict[str, list[str]] = defaultdict(list)
-        self._count = 0
+        self._count, self._outputs = 0, set[str]()
         self.passed_over: list[Problem] = []
         self._walk("", {root.resolve(), *(folder.resolve() for folder in skipped)})
-        self.images = list(self._not_drawn(self.files(*IMAGE_SUFFIXES)))
+        self.images = self.files(*IMAGE_SUFFIXES)
+        for file in self.files(*UNSUPPORTED_SUFFIXES):
+            self.passed_over.append(
+                Problem("images of an unsupported format, left out", self.path(file))
+            )
         self._at: defaultdict[str, list[str]] = defaultdict(list)
         for image in self.images:
             self._at[place(stem(image))].append(image)
@@ -105,17 +110,6 @@ class Tree:
                 index[end] += images
         return index
 
-    def _not_drawn(self, images: list[str]) -> Iterator[str]:
-        """To be quick, one image speaks for its folder, unless `predict` has written there."""
-        doubted = {parent(f): True for f in self.files(".json") if f.endswith("detections.json")}
-        for image in images:
-            if doubted.get(folder := parent(image), True) and is_drawn(self.path(image)):
-                doubted[folder] = True
-                self.passed_over.append(Problem("our own pictures, left out", self.path(image)))
-            else:
-                doubted.setdefault(folder, False)
-                yield image
-
     def _walk(self, folder: str, barred: set[Path]) -> None:
         """Through links, but not into a folder that this one lies in."""
         if _YOLO_RUNS.fullmatch(folder):
@@ -124,6 +118,7 @@ class Tree:
             return
         if folder.endswith("compiled/") and Path(self.path(folder)).with_name(".lock").exists():
             return  # A run's cache, which changes while it is listed.
+        self._outputs.update(folder + name for name in outputs_in(self.root / folder))
         try:
             with os.scandir(self.path(folder)) as listing:
                 entries = [e for e in listing if e.name[0] != "." and e.name not in _NOT_DATA]
@@ -136,6 +131,9 @@ class Tree:
                 if entry.is_dir():
                     if (real := Path(entry.path).resolve()) not in barred:
                         self._walk(f"{folder}{entry.name}/", barred | {real})
+                elif folder + entry.name in self._outputs:
+                    if without_image_suffix(entry.name) != entry.name:
+                        self.passed_over.append(Problem("our own pictures, left out", entry.path))
                 elif entry.is_file() or entry.is_symlink():  # A broken link gets its error later.
                     suffix = entry.name[entry.name.rfind(".") :].lower()
                     self._by_suffix[suffix].append(folder + entry.name)

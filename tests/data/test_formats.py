@@ -7,8 +7,7 @@ from PIL import Image
 
 from cauvis_lit.data.checks import remarks
 from cauvis_lit.errors import UserError
-from cauvis_lit.evaluation.pictures import save_picture
-from cauvis_lit.files import write_signed_json
+from cauvis_lit.outputs import OutputFolder
 from tests.data.exports import (
     BOTH,
     NAMES,
@@ -423,9 +422,10 @@ def test_our_own_outputs_are_no_data(suffix):
     studio_coco("", BOTH)
     Path("d/images").rename("d/photos")
     before = read()
+    output = OutputFolder(Path("d"), "predict")
     for name in BOTH:
-        save_picture(Image.new("RGB", (W, H)), Path(f"d/found/{name}.{suffix}"))
-    write_signed_json(Path("d/inspect.json"), "inspect", {"images": ["e.jpg"]})
+        output.save_picture(f"found/{name}.{suffix}", Image.new("RGB", (W, H)))
+    output.write_json("inspect.json", {"images": ["e.jpg"]})
     put("d/run/.lock", "")
     put("d/run/compiled/x.json", '{"images": []}')
     assert read() == before
@@ -433,7 +433,8 @@ def test_our_own_outputs_are_no_data(suffix):
 
 
 def test_a_picture_of_ours_among_the_images_is_no_background():
-    save_picture(Image.new("RGB", (W, H)), Path(export("yolo", "d"), "valid/images/z.jpg"))
+    output = OutputFolder(Path(export("yolo", "d"), "valid/images"), "predict")
+    output.save_picture("z.jpg", Image.new("RGB", (W, H)))
     put("d/valid/images/detections.json", "[]")
     assert read() == CLEAN
 

@@ -49,9 +49,9 @@ def scenes(count):
     return [np.array(draw_scene(np.random.default_rng(seed))[0]) for seed in range(count)]
 
 
-def write_video(path, frames, times=None, sound=0, rotation=0, pixels=None, **options):
+def write_video(path, frames, times=None, sound=0, rotation=0, pixels=None, lossy=False, **options):
     """Lossless, unless it is MP4. Times are in milliseconds, and the sound's length in seconds."""
-    codec, usual = ("libx264", "yuv420p") if path.endswith("mp4") else ("ffv1", "bgr0")
+    codec, usual = ("libx264", "yuv420p") if lossy or path.endswith("mp4") else ("ffv1", "bgr0")
     with av.open(str(Path(path).absolute()), "w", container_options=options) as file:
         stream = file.add_stream(codec, 10)
         context = stream.codec_context

@@ -45,11 +45,13 @@ class Video:
 
     def frames(self) -> Iterator[Frame]:
         time, duration, previous = 0.0, 0.0, None
+        avi = self._container.format.name == "avi"  # It has times only in the order of decoding.
         for frame in self._decoded():
             # Timestamps may be missing, or start again where two recordings were joined.
-            step = frame.time - previous if frame.time is not None and previous is not None else 0
-            time += step if step > 0 else duration
-            previous = frame.time
+            stamp = frame.dts if avi else frame.pts
+            step = 0 if stamp is None or previous is None else stamp - previous
+            time += float(step * self._stream.time_base) if step > 0 else duration
+            previous = stamp
             duration = float(frame.duration * self._stream.time_base) or 1 / self.rate
             grey = frame.format.name.startswith("gray")  # It may have over 8 bits.
             pixels = frame.to_ndarray() if grey else frame.to_ndarray(format="rgb24")

@@ -86,6 +86,11 @@ def test_a_variable_rate_is_kept(name):
     assert problem is None
 
 
+def test_an_avi_with_reordered_frames_keeps_its_rate():
+    write_video("a.avi", NOISE[:1] * 12, lossy=True)
+    assert [frame.time for frame in read("a.avi")[0]] == pytest.approx(np.arange(12) / 10)
+
+
 def test_what_is_written_suits_a_browser_and_keeps_its_colours():
     image = np.full((21, 33, 3), (200, 30, 90), np.uint8)
     write([Frame(image, 0, 0.01, 4 / 3), Frame(image[:9], 0.01, 0.01, 4 / 3)], rate=119.947)

@@ -9,8 +9,8 @@ PixelRange = tuple[float, float]
 """The values that become black and white."""
 
 SIXTEEN_BITS = 0.0, 65535.0
-_STANDARD_RANGES = (0.0, 1.0), (0.0, 255.0), SIXTEEN_BITS
 _LEAST_SHARE = 1 / 8  # Of a range. An image that spans less of it has under 32 grey levels.
+_MARGIN = 4  # A range reaches at most this many times its levels' spread towards a lone one.
 _SAMPLES = 100_000  # Of one image's values.
 
 
@@ -19,7 +19,7 @@ def to_uint8(pixels: np.ndarray, pixel_range: PixelRange | None) -> np.ndarray:
     if pixels.dtype == np.uint8:
         return pixels
     if pixel_range is None or not _suits(pixels, pixel_range):
-        pixel_range = _standard(_span(_levels(pixels)), _LEAST_SHARE)
+        pixel_range = _range_of(_levels(pixels), _LEAST_SHARE)
     low, high = pixel_range
     with np.errstate(over="ignore"):  # Missing data is often marked with the lowest float.
         scaled = (pixels.astype(np.float32) - low) * (256 / (high - low))
@@ -34,16 +34,17 @@ def find_range(images: Iterable[np.ndarray]) -> PixelRange | None:
     levels = [_levels(pixels) for pixels in images if pixels.dtype != np.uint8]
     if not levels:
         return None
-    low, high = _span(np.unique(np.concatenate(levels)))
-    if np.median(np.diff([_span(some) for some in levels])) < _LEAST_SHARE * (high - low):
+    low, high = _span(joined := np.unique(np.concatenate(levels)))
+    inside = (some[(low <= some) & (some <= high)] for some in levels)
+    if np.median([np.ptp(some) for some in inside if some.size]) < _LEAST_SHARE * (high - low):
         return None
-    return _standard((low, high), 1 / 2)
+    return _range_of(joined, 1 / 2)
 
 
 def _suits(pixels: np.ndarray, pixel_range: PixelRange) -> bool:
     """Not if most of the image would be clipped, or all of it black."""
     if pixel_range == SIXTEEN_BITS:
-        return pixels.dtype == np.uint16
+        return pixels.dtype.type is np.uint16
     (low, high), values = pixel_range, _sample(pixels).astype(np.float64)
     inside = values[(low <= values) & (values <= high)]
     return 2 * len(inside) > len(values) and inside.max() > low + (high - low) / 255
@@ -61,17 +62,22 @@ def _span(levels: np.ndarray) -> PixelRange:
     """From the lowest level to the highest, but not out to a stray one such as -9999."""
     trimmed = 1 + len(levels) // 1000 if len(levels) > 3 else 0
     low, high = levels[[trimmed, -1 - trimmed]].tolist()
-    margin = 2 * (high - low)
-    return max(float(levels[0]), low - margin), min(float(levels[-1]), high + margin)
+    margin, (lowest, highest) = _MARGIN * (high - low), levels[[0, -1]].tolist()
+    if lowest <= 0 and lowest < low - margin:  # It marks missing data, and needs little room.
+        lowest = low - (high - low)
+    return max(lowest, low - margin), min(highest, high + margin)
 
 
-def _standard(span: PixelRange, least_share: float) -> PixelRange:
-    """The usual range of such values, if they fill enough of it."""
-    low, high = span
-    for usual in _STANDARD_RANGES:
-        if low >= 0 and high <= usual[1] and (low == high or high - low >= least_share * usual[1]):
-            return usual
-    return span if low < high else (low, low + abs(low))
+def _range_of(levels: np.ndarray, least_share: float) -> PixelRange:
+    """A usual range, if the levels fill enough of it, or else their span."""
+    (low, high), (lowest, highest) = _span(levels), levels[[0, -1]].tolist()
+    for white in (1.0, 255.0) if lowest >= 0 else ():
+        if highest <= white and not 0 < highest - lowest < least_share * white:
+            return 0.0, white
+    widened = not (levels % 257).any()  # From 8 bits.
+    if lowest >= 0 and highest < 2**16 and (widened or not 0 < high - low < least_share * 2**16):
+        return SIXTEEN_BITS
+    return low, high if low < high else low + abs(low)
 
 
 def _sample(values: np.ndarray) -> np.ndarray:

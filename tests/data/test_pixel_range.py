@@ -52,12 +52,24 @@ def test_a_sensors_images_come_out_as_their_8_bit_twins(sensor):
 
 
 @pytest.mark.parametrize("recorded", [None, SIXTEEN_BITS, (7400.0, 7700.0)])
-def test_the_usual_ranges_give_the_same_bytes_whatever_the_checkpoint_saw(recorded):
-    twin = TWINS[0]
+@pytest.mark.parametrize(
+    "twin", [TWINS[0], np.uint8(np.where(TWINS[0] > 150, 240, TWINS[0] // 16))]
+)
+def test_the_usual_ranges_give_the_same_bytes_whatever_the_checkpoint_saw(twin, recorded):
     for image in (twin / 255, np.float32(twin), np.int32(twin), 257 * np.uint16(twin)):
         assert np.array_equal(as_rgb(image, recorded), twin)
     for grey in (np.int32(twin[..., 0]), np.float32(twin[..., 0] / 255)):
         assert np.array_equal(as_rgb(Image.fromarray(grey), recorded)[..., 0], twin[..., 0])
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_flat_objects_on_quiet_backgrounds_keep_their_contrast(sign):
+    random = np.random.default_rng(0)
+    twins = random.integers(60, 120, (8, 1, 1, 1)) + random.integers(12, size=(8, 32, 32, 1))
+    twins[:, 8:16, 8:16] = 240
+    images = np.uint16(7400 + sign * twins)
+    scaled = np.array([to_uint8(image, find_range(images)) for image in images])
+    assert sign * np.corrcoef(scaled.ravel(), twins.ravel())[0, 1] > 0.999
 
 
 def test_the_full_range_gives_the_high_byte():

@@ -6,7 +6,7 @@ import shutil
 import tempfile
 import warnings
 from argparse import Namespace
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -107,15 +107,18 @@ def _batches(source: Path | None, pixel_range: PixelRange | None) -> list[Tensor
     if source is None:
         scenes = [np.asarray(draw_scene(np.random.default_rng(seed))[0]) for seed in range(4)]
         return [torch.tensor(np.stack(scenes[:3])), torch.tensor(scenes[3][None, :, 50:201])]
-    suffixes = IMAGE_SUFFIXES | UNSUPPORTED_SUFFIXES  # The latter get their error.
-    paths = (
-        (p for p in walk_files(source) if p.suffix.lower() in suffixes)
-        if source.is_dir()
-        else [source]
-    )
+    paths = _images_in(source) if source.is_dir() else [source]
     if not (images := [read_image(path, pixel_range) for path in islice(paths, _CHECKED_IMAGES)]):
         raise UserError(f"{source}: holds no images")
     return [torch.tensor(image[None]) for image in images]
+
+
+def _images_in(folder: Path) -> Iterator[Path]:
+    for path in walk_files(folder):
+        if path.suffix.lower() in UNSUPPORTED_SUFFIXES:
+            err.print(f"Skipped {path}, whose format is not read")
+        elif path.suffix.lower() in IMAGE_SUFFIXES:
+            yield path
 
 
 def _trace(predictor: Predictor) -> ExportedProgram:

@@ -58,7 +58,9 @@ def test_an_export_that_differs_is_not_kept(trained, cli, monkeypatch):
     monkeypatch.setattr(export, "_trace", lambda _: True)
     monkeypatch.setitem(export._WRITERS, "pt2", blind)
     words = "export", "--ckpt_path", trained / "best.ckpt", "--out=out", "--format=pt2"
-    cli(*words, error="model.pt2 is not kept: only")
+    cv2.imwrite("b.png", scenes(1)[0])
+    Path("a.heic").touch()
+    assert "Skipped a.heic" in cli(*words, "--source=.", error="model.pt2 is not kept: only").err
     assert not list(Path("out").iterdir())
 
 

@@ -39,7 +39,8 @@ for command in ("benchmark", "check", "demo", "doctor", "export", "inspect", "ro
 fit = ["fit", "-c", sys.argv[1]]
 assert main([*fit, "--trainer.callbacks+=__main__.CtrlC"]) == 130
 assert main(fit) == 0
-assert main(["predict", "--ckpt_path=checkpoints/tiny/best.ckpt", "--source=data/foggy", "--out=a"]) == 0
+predict = ["predict", "--ckpt_path=checkpoints/tiny/best.ckpt", "--source=data/foggy", "--out=a"]
+assert main(predict) == 0
 """
 
 

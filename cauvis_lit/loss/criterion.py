@@ -45,11 +45,10 @@ class SetLoss:
         for softmax in {item.softmax for item in sets.values()}:
             alike = {name: item for name, item in sets.items() if item.softmax == softmax}
             for name, terms in self._terms(alike, matches, targets).items():
-                total = positives[name] + (positives[name] == 0)
+                losses[name] = terms / (positives[name] + (positives[name] == 0))
                 if softmax:
-                    weight = self.softmax.total_weight(positives[name], positives["queries"])
-                    total = torch.stack([torch.as_tensor(t) for t in (weight, total, total)])
-                losses[name] = terms / total
+                    total = self.softmax.total_weight(positives[name], positives["queries"])
+                    losses[name] = torch.cat([terms[:, :1] / total, losses[name][:, 1:]], 1)
         return {name: losses[name] for name in sets}
 
     def _classifier(self, item: PredictionSet) -> Focal | Softmax:

@@ -3,7 +3,6 @@
 import os
 import re
 import shutil
-import warnings
 
 import torch
 
@@ -22,8 +21,7 @@ def has_native_bf16(device: torch.device) -> bool:
 def require_driver() -> None:
     """Cards are counted without the CUDA runtime, so they show up even if it cannot start."""
     try:
-        with warnings.catch_warnings(action="ignore"):  # They repeat the error, with less advice.
-            torch.cuda.init()
+        torch.cuda.init()
     except (AssertionError, RuntimeError, torch.cuda.DeferredCudaCallError) as error:
         remedy = "Check that `nvidia-smi` works here, and the value of CUDA_VISIBLE_DEVICES."
         if not torch.backends.cuda.is_built():

@@ -31,6 +31,8 @@ def cuda_graphs(
     Enter this before DDP wraps the module and before a loader starts: their threads call CUDA,
     which a capture forbids.
     """
+    if device.type == "cuda":
+        torch.cuda.set_device(device)  # A graph is captured on the current device.
     detector = module.to(device).detector
     batch = with_random_boxes(data, random_images(data, count))
     methods = [(detector.backbone, "forward"), (detector.neck, "forward")]

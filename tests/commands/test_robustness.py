@@ -59,8 +59,7 @@ def test_it_goes_on_after_an_interruption_to_the_same_figures(words, cli, monkey
     calls, score = iter(range(3)), robustness.score_domain
     with monkeypatch.context() as patch:
         patch.setattr(robustness, "score_domain", lambda *a: (1 / (2 - next(calls)), score(*a))[1])
-        with pytest.raises(ZeroDivisionError):
-            cli("robustness", *words, *SOME, "--out=out")
+        cli("robustness", *words, *SOME, "--out=out", error="ZeroDivisionError")
     assert "3 of 5 scores are to do" in cli("robustness", *words, *SOME, "--out=out").err
     assert read_json(Path("out/robustness.json")) == read_json(Path("unbroken/robustness.json"))
     cli("robustness", *words, "--out=out", "--seed_everything=1", error="are for other seed")

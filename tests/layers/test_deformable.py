@@ -153,6 +153,7 @@ def test_the_triton_kernel_compiles_for_three_generations_without_spills(triton)
 
 def test_only_a_cpu_computes_the_values_again(monkeypatch):
     monkeypatch.setattr(deformable, "_MOST_HELD", 0)
+    monkeypatch.setitem(fused.KERNELS, "meta", "")
     for device, times in (("cpu", 2), ("meta", 1)):
         layer, calls = DeformableAttention(8, 2, 1, 1).to(device), []
         layer.value.register_forward_pre_hook(lambda *_, calls=calls: calls.append(1))

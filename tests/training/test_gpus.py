@@ -3,9 +3,11 @@
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
+from lightning.fabric.utilities import rank_zero_only
 
 from cauvis_lit.errors import UserError
 from cauvis_lit.training import gpus, speed
@@ -75,6 +77,7 @@ def test_load_takes_the_first_card_of_fit(cards, devices, first):
 @pytest.mark.parametrize("flags", [[], ["--trainer.devices=4", "--trainer.num_nodes=2"]])
 def test_each_slurm_task_may_see_only_its_own_card(cards, flags, monkeypatch):
     cards(A100)
+    monkeypatch.setattr(rank_zero_only, "rank", 0)  # Lightning sets it for the whole process.
     task = {"NTASKS": 8, "STEP_NUM_TASKS": 8, "NTASKS_PER_NODE": 4, "NNODES": 2, "JOB_NAME": "job"}
     for name, value in (task | {"PROCID": 6, "LOCALID": 2, "NODEID": 1}).items():
         monkeypatch.setenv(f"SLURM_{name}", str(value))
@@ -131,7 +134,7 @@ def test_a_kernel_that_fails_on_the_card_is_left_out(module, outcome, said, monk
 
 
 def test_tf32_is_off_unless_it_is_asked_for(module, monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", False)
+    monkeypatch.setattr(torch.backends.cuda, "matmul", SimpleNamespace(allow_tf32=False))
     for asked in (False, True):
         speed.Speed(kernels=False, tf32=asked).apply(module.detector, "32-true", CUDA)
         assert torch.backends.cuda.matmul.allow_tf32 == asked

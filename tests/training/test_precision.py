@@ -76,4 +76,4 @@ def test_a_run_skips_an_overflow_and_resumes_with_its_scale_and_precision(data, 
 def test_an_overflow_that_no_scale_cures_ends_the_run(data, cli, monkeypatch):
     monkeypatch.setattr("cauvis_lit.training.precision._FIRST_LOSS_SCALE", 2.0**-9)
     fit = *FIT, *overflowing([1, 2, 3]), "--trainer.precision=16"
-    cli(*fit, error="step 2: the gradient norm is nan")
+    cli(*fit, error="step 2: the gradient norm is inf")

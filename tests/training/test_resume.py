@@ -81,8 +81,7 @@ def test_a_last_step_within_an_epoch_is_scored_after_a_stop(data, cli, during_st
 
 def test_a_crash_loses_only_the_steps_since_the_timer_saved(trained, data, cli, during_step):
     during_step(6, crash)
-    with pytest.raises(Crash):
-        cli(*FIT, "--save_every_minutes=0")
+    cli(*FIT, "--save_every_minutes=0", error="Crash")
     assert saved_step() == 5
     cli(*FIT)
     assert_same_run(RUN, trained)
@@ -92,8 +91,7 @@ def test_logs_go_on_without_repeats_after_a_crash(data, cli, during_step):
     board = "{class_path: TensorBoardLogger, init_args: {save_dir: board}}"
     words = *FIT, "--trainer.log_every_n_steps=1", f"--trainer.logger={board}"
     during_step(6, crash)
-    with pytest.raises(Crash):
-        cli(*words)
+    cli(*words, error="Crash")
     with (RUN / "logs/version_0/metrics.csv").open("a") as log:
         log.write("6,12.")
     cli(*words)

@@ -57,7 +57,8 @@ class Stalls(TorchDispatchMode):
 def test_a_step_waits_for_its_device_once_and_its_shapes_do_not_vary(module, monkeypatch):
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda _=None: False)
-    module.manual_backward, module.fabric = torch.Tensor.backward, Fabric(accelerator="cpu")
+    fabric = Fabric(accelerator="cpu")
+    module.manual_backward, module.fabric = torch.Tensor.backward, fabric
     module.to("meta")
     trained = [p for p in module.parameters() if p.requires_grad]
     optimizer = torch.optim.SGD([{"params": trained, "lr_scale": 1}])  # Meta has no fused AdamW.
@@ -100,7 +101,7 @@ def test_the_devices_work_traces_as_one_graph(module, monkeypatch):
     """The host's three parts are put in as constants: the noise, the geometry and the match."""
     targets, head = random_targets(2, 3), module.detector.head
     noisy, match = head.denoiser(targets), torch.zeros(3, 2, 12, dtype=torch.long)
-    geometry = dino._geometry(((6, 6), (3, 3)), 64, 2, 4, torch.device("cpu"))
+    geometry = dino._geometry(((6, 6), (3, 3)), 64, 4, torch.device("cpu"))
     monkeypatch.setattr(head.denoiser, "forward", lambda _: noisy)
     monkeypatch.setattr(dino, "_geometry", lambda *_: geometry)
     monkeypatch.setattr(HungarianMatcher, "assign", lambda *_: match)

@@ -14,12 +14,12 @@ WITHOUT_POSIX = """
 import multiprocessing.context, os, signal, sys, types
 import albumentations, lightning, matplotlib.pyplot, timm, torch._dynamo
 
+lightning.pytorch.trainer.connectors.signal_connector.signal = types.SimpleNamespace(**vars(signal))
 for name in ("SIGUSR1", "SIGCHLD", "pthread_sigmask", "sigpending", "sigwait"):
     delattr(signal, name)
 for name in ("fork", "sched_getaffinity", "killpg", "setsid"):
     delattr(os, name)
 del multiprocessing.context.ForkContext, multiprocessing.context.ForkProcess
-lightning.pytorch.trainer.connectors.signal_connector._IS_WINDOWS = True
 sys.modules.update(fcntl=None, resource=None)
 
 from cauvis_lit.cli import main

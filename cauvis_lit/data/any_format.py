@@ -1,21 +1,20 @@
 """The reader that finds the format, the splits and the classes by itself."""
 
 import os
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
-from cauvis_lit.data.division import divide, held_out, in_sample, is_of, sample
 from cauvis_lit.data.exports import Export, read_export
+from cauvis_lit.data.holdout import SeenImages, file_ids, hold_out
 from cauvis_lit.data.labels import Labels, fold, require_a_class
 from cauvis_lit.data.problems import Problem, errors_among
 from cauvis_lit.data.split import Reader, Split, Unusable
 from cauvis_lit.data.tree import parent, role_of
 from cauvis_lit.errors import UserError
-
-SAMPLED = "scored images that are in a small sample of the training images, so more may be"
 
 
 class NoTraining(UserError):
@@ -33,8 +32,7 @@ class AnyFormat(Reader):
         format: Which labels to read, where a folder has them in several formats.
         ignore_sizes: Take the boxes as written, whatever image size the labels state.
         skip_broken: Leave out and count the images that have an error, and do not stop.
-        divided: Set by the program, for a checkpoint: how it divided a split, if it did, and
-            after a bar, a sample of its training images.
+        divided: Has no effect here. Some checkpoints record their split in it.
     """
 
     advice = "It should hold a VOC, COCO or YOLO export."
@@ -54,18 +52,24 @@ class AnyFormat(Reader):
             raise UserError(f"data.reader.val_share: {val_share} is not between 0 and 1")
         self.chosen = {"train": train_split, "val": val_split}
         self.val_share, self.seed = val_share, seed
-        self.options, self.divided = (format, ignore_sizes, skip_broken), divided
-        self.record = ""
-        """The value of `divided` for a run on this data."""
+        self.options = format, ignore_sizes, skip_broken
+        self.seen = SeenImages()
+        """What the run's first weights have seen. A new split holds out other images."""
+        self.was_trained_on: Callable[[Sequence[str]], np.ndarray] | None = None
+        """If set, it gives a mask of a checkpoint's training images, and no new split is made."""
+        self.file_ids = self.seen.file_ids
+        """Of the training images, once they have been split from val."""
         self._root: Path | None = None
-        self._training: Labels | None = None
-        self._domains: dict[str, Labels] = {}
+        self._train: Labels | None = None
+        self._val: Labels | None = None
+        self._others: dict[str, Labels] = {}
         self._problems: list[Problem] = []
 
     def find_splits(self, root: Path, skipped: Collection[Path] = ()) -> None:
         if root != self._root:
             self._assign(root, read_export(root, skipped, *self.options))
             self._root = root
+            vars(self).pop("_source", None)
 
     def class_names(self, root: Path) -> list[str]:
         """Those with a box, sorted, so that they depend on neither the format nor the ids."""
@@ -76,20 +80,21 @@ class AnyFormat(Reader):
         return names
 
     def domain_names(self) -> list[str]:
-        return list(self._domains)
+        return ([] if self._source[1] is None else ["val"]) + list(self._others)
 
     def read_training(self, root: Path, classes: Sequence[str]) -> Split:
         self.find_splits(root)
-        if self._training is None:
+        if (train := self._source[0]) is None:
             raise NoTraining(
-                f"{root}: none of its splits ({', '.join(self._domains)}) is named train. Choose "
-                "one with --data.reader.train_split NAME, or pass its folder as --data.root."
+                f"{root}: none of its splits ({', '.join(self.domain_names())}) is named train. "
+                "Choose one with --data.reader.train_split NAME, or pass its folder as --data.root."
             )
-        return self._split(root, self._training, classes)
+        return self._split(root, train, classes)
 
     def read_domain(self, root: Path, classes: Sequence[str], name: str) -> Split:
         self.find_splits(root)
-        return self._split(root, self._recognised(self._domains[name]), classes)
+        val = self._source[1] if name == "val" else None
+        return self._split(root, self._others[name] if val is None else val, classes)
 
     def read_whole(self, folder: Path, classes: Sequence[str]) -> Split:
         """All the labelled splits of another export as one."""
@@ -100,16 +105,12 @@ class AnyFormat(Reader):
             splits[name] = splits[name].take(np.arange(0))  # Its errors still count.
         labels = Labels.join(list(splits.values()))
         first = np.sort(np.unique(labels.images, return_index=True)[1])
-        split = self._recognised(labels.take(first)).noting(*problems).split(classes)
+        split = labels.take(first).noting(*problems).split(classes)
         require_a_class(folder, _names([labels]), classes)
         return split
 
-    def _recognised(self, labels: Labels) -> Labels:
-        images = in_sample((self.divided or "").partition("|")[2], labels)
-        return labels.noting(*(Problem(SAMPLED, str(Path(image))) for image in images))
-
     def _all(self) -> list[Labels]:
-        return [*([] if self._training is None else [self._training]), *self._domains.values()]
+        return [x for x in (self._train, self._val, *self._others.values()) if x is not None]
 
     def _split(self, root: Path, labels: Labels, classes: Sequence[str]) -> Split:
         split = labels.noting(*self._problems).split(classes)
@@ -159,26 +160,7 @@ class AnyFormat(Reader):
             others = {"test" if name in tests else name: part for name, part in others.items()}
         self.test_names = ["test"] if len(tests) == 1 else tests
 
-        division = ""
-        if train is not None and val is None:
-            which = f"its {'training' if others else 'only'} split"
-            before = (self.divided or "").partition("|")[0].strip()
-            if self.divided is None:
-                division, train, val = self._divide(root, train, "")
-                remark(
-                    f"{which} is divided by seed {self.seed}: "
-                    f"{len(train):,} images to train on, and {len(val):,} held out as val"
-                )
-            elif is_of(before, list(train.images)):
-                division, train, val = self._divide(root, train, before)
-                remark(
-                    f"{which} is divided as the checkpoint's was, and {len(val):,} images are val"
-                )
-            elif not others:
-                remark(f"{which} is scored whole, with any training images that it may hold")
-                val = train
-        self.record = f"{division} | {sample(train)}".strip() if train else ""
-        self._training, self._domains = train, ({} if val is None else {"val": val}) | others
+        self._train, self._val, self._others = train, val, others
 
     def _pop(self, root: Path, splits: dict[str, Labels], role: str) -> Labels | None:
         if (chosen := self.chosen.get(role)) in splits:
@@ -193,16 +175,33 @@ class AnyFormat(Reader):
             )
         return splits.pop(names[0]) if names else None
 
-    def _divide(self, root: Path, labels: Labels, record: str) -> tuple[str, Labels, Labels]:
-        if len(labels) < 2:
-            if errors := errors_among(labels.problems):
-                raise Unusable(errors)
-            raise UserError(f"{root}: {len(labels)} image is too few to train and validate on")
-        images = list(labels.images)
-        record = record or divide(images, self.val_share, self.seed)
-        if not (held := held_out(record, images)).any():
-            raise UserError(f"{root}: none of the images that the checkpoint held out is here")
-        return record, labels.take(~held), labels.take(held)
+    @cached_property
+    def _source(self) -> tuple[Labels | None, Labels | None]:
+        """Train and val. Without a val split, it is held out of train."""
+        train = self._train
+        if train is None or self._val is not None:
+            return train, self._val
+        which = f"its {'training' if self._others else 'only'} split"
+        if self.was_trained_on:
+            held = ~self.was_trained_on(list(train.images))
+            if held.all() or not held.any():
+                if not self._others:
+                    self._problems.append(Problem.remark(self._root, f"{which} is scored whole"))
+                return train, None if self._others else train
+            how = "as the checkpoint's was"
+        elif len(train) > 1:
+            held, how = (
+                hold_out(train, self.val_share, self.seed, self.seen),
+                f"by seed {self.seed}",
+            )
+        elif errors := errors_among(train.problems):
+            raise Unusable(errors)
+        else:
+            raise UserError(f"{self._root}: {len(train)} image is too few to train and validate on")
+        counts = f"{(~held).sum():,} images to train on, and {held.sum():,} held out as val"
+        self._problems.append(Problem.remark(self._root, f"{which} is divided {how}: {counts}"))
+        self.file_ids = file_ids(train.images[~held])
+        return train.take(~held), train.take(held)
 
 
 def _without(labels: Labels, others: Iterable[Labels]) -> Labels:

@@ -5,33 +5,39 @@ from pathlib import Path
 
 import numpy as np
 
-from cauvis_lit.data.any_format import SAMPLED
 from cauvis_lit.data.cleaning import count_by_file, measure_all
-from cauvis_lit.data.copies import find_copies
+from cauvis_lit.data.holdout import SeenImages
 from cauvis_lit.data.images import read_image
 from cauvis_lit.data.module import DetectionData
+from cauvis_lit.data.near_duplicates import NEAR, nearest, perceptual_hashes
 from cauvis_lit.data.problems import Problem, by_kind
 from cauvis_lit.data.split import Split
 from cauvis_lit.errors import UserError
 
 TRAIN = "train"
-SHARED = "scored images that are also training images"
+SHARED = "scored images that are also training images, or near-duplicates of them"
 _DECODED = 1000  # Of each split. The rest are judged by their two ends.
 
 
-def remarks(data: DetectionData, training: bool, trained_on: Split | None = None) -> list[str]:
+def remarks(data: DetectionData, training: bool, trained_on: SeenImages | None = None) -> list[str]:
     """The quick part of `check`, as lines to print. Errors in the data are raised.
 
-    `trained_on` is a checkpoint's training split, in which to look for the scored images.
+    `trained_on` is what a checkpoint has seen, in which to look for the scored images too.
     """
     splits, name = dict(data.domains), training_name(data.domains)
     if training:
         splits = {name: data.training_split} | splits
     problems = quick_problems(splits, data.classes, training)
     if trained_on:
-        copies = {copy.file: copy for copy in _shared({name: trained_on} | splits)}
-        problems = [p for p in problems if not (p.kind == SAMPLED and p.file in copies)]
-        problems += copies.values()
+        reported = {problem.file for problem in problems if problem.kind == SHARED}
+        problems += (
+            Problem(SHARED, image, f"in {domain}; the checkpoint was trained on it or its like")
+            for domain, image, _ in _near_duplicates(data.domains, trained_on.trained)
+            if image not in reported
+        )
+        if not trained_on.complete:
+            text = "it does not record all its training images, so scored images may be among them"
+            problems.append(Problem.remark("the checkpoint", text))
     return summary(problems)
 
 
@@ -68,13 +74,17 @@ def quick_problems(
         if untaught := [kind for label, kind in enumerate(classes) if label not in taught]:
             text = f"there is no box to learn these classes from: {', '.join(untaught)}"
             problems.append(Problem.remark(name, text))
-        problems += _shared(splits)
+        trained, scored = split.paths(), dict(list(splits.items())[1:])
+        problems += (
+            Problem(SHARED, image, f"in {domain}; it looks like {trained[index]}")
+            for domain, image, index in _near_duplicates(scored, perceptual_hashes(trained))
+        )
     return problems
 
 
 def slow_problems(split: Split) -> list[Problem]:
     """What only the images themselves show, and what is not worth a wait before each run."""
-    paths, (owners, boxes, labels, _) = _paths(split), split.truth
+    paths, (owners, boxes, labels, _) = np.array(split.paths(), object), split.truth
     problems, sizes = list[Problem](), split.sizes
     if sizes is None:
         measures, problems = measure_all(list(paths))
@@ -106,16 +116,11 @@ def _about(split: Split) -> Iterator[str]:
         yield "there are no boxes, so it has no figures and is in no mean"
 
 
-def _shared(splits: Mapping[str, Split]) -> Iterator[Problem]:
-    """Images of the other splits that have the same bytes as one of the first."""
-    paths = [path for split in splits.values() for path in _paths(split)]
-    names = [name for name, split in splits.items() for _ in range(len(split))]
-    trained = len(next(iter(splits.values())))
-    for group in find_copies(paths, lambda group: group[0] < trained <= group[-1]):
-        for index in group:
-            if index >= trained:
-                yield Problem(SHARED, paths[index], f"{names[index]}'s copy of {paths[group[0]]}")
-
-
-def _paths(split: Split) -> np.ndarray:
-    return np.array([str(split.path(index)) for index in range(len(split))], object)
+def _near_duplicates(
+    splits: Mapping[str, Split], known: np.ndarray
+) -> Iterator[tuple[str, str, int]]:
+    """The split and path of each image that is near a known hash, and that hash's index."""
+    images = [(name, path) for name, split in splits.items() for path in split.paths()]
+    if len(known):
+        indices, similarity = nearest(perceptual_hashes([path for _, path in images]), known)
+        yield from ((*images[i], indices[i]) for i in np.flatnonzero(similarity >= NEAR))

@@ -31,6 +31,9 @@ class Split:
     def path(self, index: int) -> Path:
         return self.folder / str(self.files[index])
 
+    def paths(self) -> list[str]:
+        return [str(self.path(index)) for index in range(len(self))]
+
     def boxes_of(self, index: int) -> TrueBoxes:
         return self.truth.take(slice(*np.searchsorted(self.truth.images, [index, index + 1])))
 

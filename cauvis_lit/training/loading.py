@@ -1,15 +1,14 @@
 """From a checkpoint to its settings and its module."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from cauvis_lit.backbone.weights import find_weights
-from cauvis_lit.data import AnyFormat, DetectionData, Split
 from cauvis_lit.errors import UserError
 from cauvis_lit.training.checkpoint import Checkpoint
 from cauvis_lit.training.module import DetectionModule
 from cauvis_lit.training.ranks import fill_cache
+from cauvis_lit.training.seen_images import keep_split
 from cauvis_lit.training.settings import Settings, flatten
 
 
@@ -21,24 +20,11 @@ def settings_of(
         case {"init_args": {"weights": str(file)} as arguments} if not Path(file).is_file():
             arguments["weights"] = None  # A path on another machine. The hash checks the hub's.
     settings = Settings(configs, overrides, checkpoint)
+    keep_split(checkpoint, settings.data())
     trained, asked = checkpoint.settings["data"].get("classes", []), settings.data().classes
     if any(name in trained and trained.index(name) != asked.index(name) for name in asked):
         raise UserError(f"{checkpoint.path}: its classes are {trained}, not data.classes {asked}")
     return settings
-
-
-def trained_on(checkpoint: Checkpoint, scored: DetectionData) -> Split | None:
-    """The checkpoint's training split, if it is still there and other data may repeat it."""
-    with suppress(UserError):
-        root = checkpoint.settings["data"].get("root")
-        same = scored.root and str(scored.root.absolute()) == root
-        data = scored if same else Settings(checkpoint=checkpoint).data()
-        if isinstance(data.reader, AnyFormat):
-            split = data.training_split
-            return split if data.reader.record == data.reader.divided else None
-        if scored.added or not same:
-            return data.training_split
-    return None
 
 
 def new_module(settings: Settings, **backbone: bool) -> DetectionModule:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from cauvis_lit.data.checks import SHARED
 from tests.data.exports import TRAIN, VAL, edit, export, picture, put
 from tests.helpers import TINY
 
@@ -60,12 +61,11 @@ def test_a_config_with_another_reader(cli, data):
 def test_shared_images_are_found_by_content_and_not_by_name(cli):
     export("voc", "d", train=TRAIN, valid=VAL, test={"b": VAL["e"] * 2})
     shutil.copy("d/train/d.jpg", "d/valid/e.jpg")
-    other = bytearray(Path("d/test/b.jpg").read_bytes())
-    other[15] += 1  # The same size and middle, with another density in its header.
-    put("d/test/b.jpg", bytes(other))
+    picture("x.jpg")
+    shutil.copy("x.jpg", "d/test/b.jpg")
     found = json.loads(cli("check", "--data.root=d", "--json").out)
     assert problems(found) == {
-        "e.jpg": "scored images that are also training images",
+        "e.jpg": SHARED,
         "b.jpg": "boxes that repeat another, kept",
     }
     assert "d/train/d.jpg" in found["problems"][0]["detail"]

@@ -4,15 +4,13 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from PIL import Image
 
-from cauvis_lit.data.any_format import SAMPLED
 from cauvis_lit.data.checks import SHARED, remarks
 from cauvis_lit.errors import UserError
 from cauvis_lit.training.checkpoint import Checkpoint
 from cauvis_lit.training.config_files import as_yaml
 from cauvis_lit.training.settings import Settings
-from tests.data.exports import BOTH, TRAIN, VAL, contents, export, load, put, read, voc
+from tests.data.exports import BOTH, TRAIN, VAL, export, load, put, read, voc
 from tests.helpers import TINY, read_json
 
 NIGHT = {"n1": [("cat", 2, 2, 30, 30)], "n2": [("dog", 2, 2, 30, 30), ("cat", 9, 9, 40, 40)]}
@@ -82,7 +80,7 @@ def test_two_exports_in_one_folder_are_refused():
 
 @settings(max_examples=15, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(seed=st.integers(0, 99), share=st.floats(0.01, 0.99))
-def test_a_division_keeps_each_image_once_and_copies_on_one_side(seed, share):
+def test_a_split_keeps_each_image_once_and_copies_on_one_side(seed, share):
     if not Path("d").exists():
         export("voc", "d", all=MANY | {f"p_jpg.rf.{n}": [] for n in range(3)})
         shutil.copy("d/all/m0.jpg", "d/all/m1.jpg")
@@ -94,13 +92,9 @@ def test_a_division_keeps_each_image_once_and_copies_on_one_side(seed, share):
     assert len({f"p_jpg.rf.{n}" in val for n in range(3)}) == 1
 
 
-def test_the_seed_decides_the_division_and_a_record_keeps_it_when_images_are_added():
-    data = load(export("coco", "d", all=MANY))
-    before = contents(data, data.domains["val"])
-    assert before == read()["val"] != read(seed=1)["val"]
-    export("coco", "d", all=MANY | {f"new{n}": [] for n in range(30)})
-    after = read(divided=data.reader.record)["val"]
-    assert after.keys() & MANY.keys() == before.keys()
+def test_the_seed_decides_the_split():
+    export("coco", "d", all=MANY)
+    assert read()["val"] == read()["val"] != read(seed=1)["val"]
 
 
 def test_domains_in_any_format_are_matched_by_name_and_may_lie_in_the_root():
@@ -166,11 +160,6 @@ def test_from_an_export_to_figures_on_it_and_on_others(cli):
     assert validate("--data.root", "broken") == {"val": first["night"]}
 
 
-def test_a_checkpoints_division_keeps_its_own_seed():
-    data = load(export("coco", "d", all=MANY))
-    assert contents(data, data.domains["val"]) == read(divided=data.reader.record, seed=1)["val"]
-
-
 def test_an_added_domain_leaves_out_its_unlabelled_split():
     domains = {"night": export("coco", "night", val=NIGHT, test={"x": []})}
     assert read(export("voc", "d"), domains=domains)["night"] == NIGHT
@@ -184,38 +173,12 @@ def test_a_test_split_that_repeats_val_is_reported(more, remark):
     assert remark in remarks(load(), training=True)[0]
 
 
-@pytest.mark.parametrize(
-    ("name", "quality"), [("x{}", None), ("{}", 50), ("3fa9c1d2-{}", 50), ("{}_jpg.rf.0a", 50)]
-)
-def test_training_images_are_known_again_in_another_export(name, quality):
-    data = load(export("yolo", "d", train=MANY, valid=VAL))
-    data.opened_root()
-    export("voc", "e", all={name.format(key): boxes for key, boxes in MANY.items()} | VAL)
-    for key in MANY:
-        copy = shutil.copy(f"d/train/images/{key}.jpg", f"e/all/{name.format(key)}.jpg")
-        if quality:
-            Image.open(copy).save(copy, quality=quality)
-    for other in ({"root": "e"}, {"root": "d", "domains": {"again": "e"}}):
-        lines = remarks(load(**other, divided=data.reader.record), training=False)
-        assert any(line.startswith(f"{SAMPLED}: 20 ") for line in lines)
-
-
-def test_other_images_of_the_same_names_are_not_taken_for_training_images():
-    data = load(export("voc", "d"))
-    data.opened_root()
-    export("voc", "e", all={"b": VAL["e"], "c": []})
-    for path in Path("e/all").glob("*.jpg"):
-        Image.open(path).rotate(180).save(path)
-    assert SAMPLED not in "".join(remarks(load("e", divided=data.reader.record), training=False))
-
-
 def test_validate_tells_of_training_images_and_keeps_its_classes_with_the_run_in_the_data(
     cli, monkeypatch
 ):
     def validate(*words, **expected):
         return cli("validate", "--ckpt_path=run/best.ckpt", *words, **expected).err
 
-    monkeypatch.setattr("cauvis_lit.data.division._SAMPLE", 2)
     other = Path(export("voc", "other", all={"x": [("ant", 1, 1, 9, 9), ("bee", 1, 1, 9, 9)]}))
     other = other.absolute()
     monkeypatch.chdir(export("yolo", "d"))
@@ -230,4 +193,4 @@ def test_validate_tells_of_training_images_and_keeps_its_classes_with_the_run_in
     shutil.copy("data.yaml", "..")
     assert f"{SHARED}: 4 " in validate("--data.domains.again=../train")
     shutil.rmtree("train")
-    assert f"{SAMPLED}: 2 " in validate("--data.root=../train")
+    assert f"{SHARED}: 4 " in validate("--data.root=../train")

@@ -1,0 +1,92 @@
+"""Records a run's images in its checkpoints, so that they are never scored as new ones."""
+
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cauvis_lit.data import AnyFormat, DetectionData
+from cauvis_lit.data.holdout import SeenImages, file_ids, sampled_by_record, trained_by_record
+from cauvis_lit.data.near_duplicates import perceptual_hashes
+from cauvis_lit.errors import UserError
+from cauvis_lit.training.checkpoint import Checkpoint
+from cauvis_lit.training.settings import Settings, flatten
+
+_STORED = "trained", "validated", "file_ids"
+
+
+def prepare_split(data: DetectionData, last: Path, start_from: str | None) -> SeenImages:
+    """A resumed run keeps its split, and a new one avoids what its first weights have seen."""
+    if last.exists():
+        keep_split(checkpoint := Checkpoint.read(last), data)
+        return trained_on(checkpoint, data) if checkpoint.images else SeenImages()
+    if not start_from:
+        return SeenImages()
+    seen = trained_on(Checkpoint.read(Path(start_from).expanduser()), data)
+    if isinstance(data.reader, AnyFormat):
+        data.reader.seen = seen
+    return seen
+
+
+def keep_split(checkpoint: Checkpoint, data: DetectionData) -> None:
+    """Split the data only if it is the checkpoint's, and then in the same way."""
+    if isinstance(data.reader, AnyFormat) and checkpoint.images:
+        ids = trained_on(checkpoint, data).file_ids
+        data.reader.was_trained_on = lambda images: np.isin(file_ids(images), ids)
+    elif isinstance(data.reader, AnyFormat):
+        data.reader.was_trained_on = partial(trained_by_record, _record(checkpoint))
+
+
+def record_images(data: DetectionData, earlier: SeenImages) -> dict[str, Tensor]:
+    """The value of `Checkpoint.images` for a run on this data."""
+    seen = _seen_in(data)
+    trained = np.unique(np.concatenate([earlier.trained, seen.trained]), axis=0)
+    return dict(zip(_STORED, map(torch.tensor, (trained, *seen[1:3])), strict=True))
+
+
+def trained_on(checkpoint: Checkpoint, data: DetectionData) -> SeenImages:
+    """What the checkpoint has seen. If it holds no hashes, its images are looked for."""
+    match checkpoint.images:
+        case None:
+            return _search(checkpoint, data)
+        case {
+            "trained": Tensor() as a,
+            "validated": Tensor() as b,
+            "file_ids": Tensor() as ids,
+        } if all(x.dtype == torch.uint8 and x.shape[1:] == (32,) for x in (a, b)):
+            return SeenImages(a.numpy(), b.numpy(), ids.numpy())
+    raise UserError(f"{checkpoint.path}: a damaged checkpoint: its image hashes are wrong")
+
+
+def _search(checkpoint: Checkpoint, data: DetectionData) -> SeenImages:
+    """First where its data was. Then in the given data, by what its record describes."""
+    record, found = _record(checkpoint), SeenImages(complete=False)
+    count = record.partition("|")[2].split()[:1]
+    for moved in (False, True) if record else (False,):
+        with suppress(OSError, UserError):
+            own = Settings(checkpoint=checkpoint).data()
+            keep_split(checkpoint, own)
+            if moved:
+                own.root, own.added = data.root, data.added
+                images = (image for split in own.domains.values() for image in split.paths())
+                sample = perceptual_hashes(list(sampled_by_record(record, images)))
+                found = found._replace(trained=sample)
+            seen = _seen_in(own)
+            if len(seen.file_ids) or (not moved and count in ([], [str(len(seen.trained))])):
+                return seen
+    return found
+
+
+def _seen_in(data: DetectionData) -> SeenImages:
+    source = data.read_domain(data.domain_names()[0])
+    trained, validated = (perceptual_hashes(x.paths()) for x in (data.training_split, source))
+    if isinstance(data.reader, AnyFormat):
+        return SeenImages(trained, validated, data.reader.file_ids)
+    return SeenImages(trained, validated)
+
+
+def _record(checkpoint: Checkpoint) -> str:
+    return str(flatten(checkpoint.settings["data"]).get("reader.divided") or "")

@@ -28,6 +28,7 @@ from cauvis_lit.training.ranks import from_each_rank
 from cauvis_lit.training.run import Run, identity
 from cauvis_lit.training.saving import Saver
 from cauvis_lit.training.scoring import Scorer
+from cauvis_lit.training.seen_images import prepare_split, record_images
 from cauvis_lit.training.settings import Settings
 from cauvis_lit.training.transfer import start_from
 from cauvis_lit.watch import watch
@@ -46,6 +47,7 @@ def run(arguments: Namespace, overrides: list[str]) -> None:
 def fit(settings: Settings) -> bool:
     """Bring the run to its end, or raise `Stopped`. Returns whether this is the first rank."""
     run, data = Run.of(settings), settings.data()
+    earlier = prepare_split(data, run.last, settings.as_dict()["start_from"])
     trainer, saver = _build(settings, run, data)
     launch(trainer)
     watch.resumes = True
@@ -68,7 +70,7 @@ def fit(settings: Settings) -> bool:
                 out.print(f"The run in {run.folder} is finished.")
             return first
 
-        for line in remarks(data, training=True) if first else ():
+        for line in remarks(data, training=True, trained_on=earlier) if first else ():
             err.print(line)
         module = restore_module(last, settings) if last else _first_module(settings, first)
         cache, before = run.folder / "compiled", state.get("compiled")
@@ -83,6 +85,7 @@ def fit(settings: Settings) -> bool:
                 f"{trainer.world_size} × {trainer.strategy.root_device.type}, {trainer.precision}"
             )
             run.write_config(settings)
+            saver.images = record_images(data, earlier)
             saver.run_log.rewind(step, state.get("log"))
             if last:
                 run.ensure_best(last)

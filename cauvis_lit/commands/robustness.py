@@ -23,9 +23,10 @@ from cauvis_lit.files import make_writable_folder, read_signed_json, write_signe
 from cauvis_lit.predictor import Predictor
 from cauvis_lit.training.checkpoint import Checkpoint
 from cauvis_lit.training.hardware import build_fabric, launch, precision_of
-from cauvis_lit.training.loading import settings_of, trained_on
+from cauvis_lit.training.loading import settings_of
 from cauvis_lit.training.ranks import gather
 from cauvis_lit.training.scoring import by_image, join_images
+from cauvis_lit.training.seen_images import trained_on
 from cauvis_lit.training.settings import Settings
 from cauvis_lit.watch import watch
 

@@ -13,11 +13,12 @@ from cauvis_lit.evaluation.table import metrics_table
 from cauvis_lit.files import make_writable_folder, write_json
 from cauvis_lit.training.checkpoint import Checkpoint
 from cauvis_lit.training.hardware import build_trainer, launch
-from cauvis_lit.training.loading import restore_module, settings_of, trained_on
+from cauvis_lit.training.loading import restore_module, settings_of
 from cauvis_lit.training.module import DetectionModule
 from cauvis_lit.training.progress import ProgressBar
 from cauvis_lit.training.run import RUNS, Run
 from cauvis_lit.training.scoring import Scorer
+from cauvis_lit.training.seen_images import trained_on
 from cauvis_lit.training.settings import Settings
 
 

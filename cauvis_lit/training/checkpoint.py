@@ -27,6 +27,7 @@ class Checkpoint:
     pretrained_hash: str | None  # Of the weights that supply what `state_dict` leaves out.
     global_step: int = 0
     training: dict[str, Any] | None = None  # All else that a run needs to go on.
+    images: dict[str, Tensor] | None = None  # Hashes of its data; see `SeenImages`.
 
     @classmethod
     def of(cls, detector: Detector, settings: Mapping[str, Any], path: Path) -> "Checkpoint":
@@ -58,7 +59,8 @@ class Checkpoint:
             } if all(isinstance(tensor, Tensor) for tensor in state.values()):
                 settings = {"model": model, "data": data}
                 check_size(settings, path)
-                return cls(path, settings, state, pretrained_hash, step, training)
+                images = content.get("images")
+                return cls(path, settings, state, pretrained_hash, step, training, images)
         raise UserError(f"{path}: a damaged checkpoint: some of its entries are missing or wrong")
 
     def write(self) -> None:

@@ -41,6 +41,7 @@ class Saver(callbacks.Checkpoint):
     scorer: Scorer
     ending: Ending
     identity: dict[str, Any] = field(default_factory=dict)
+    images: dict[str, Any] | None = None
     compiled: bool = False
     resumed: Checkpoint | None = None
 
@@ -110,6 +111,7 @@ class Saver(callbacks.Checkpoint):
         with self.averager.averaged():
             checkpoint = Checkpoint.of(self.averager.detector, self.settings, self.run.best)
             checkpoint.global_step = step = trainer.global_step
+            checkpoint.images = self.images
             if not all(tensor.isfinite().all() for tensor in checkpoint.state_dict.values()):
                 raise UserError(f"step {step}: the weights are not finite; none is saved")
             if is_best and self.run.last.exists():

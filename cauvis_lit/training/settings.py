@@ -12,7 +12,7 @@ from typing import Any
 import lightning
 from jsonargparse import ArgumentParser, Namespace
 
-from cauvis_lit.data import AnyFormat, DetectionData
+from cauvis_lit.data import DetectionData
 from cauvis_lit.errors import UserError
 from cauvis_lit.training.checkpoint import Checkpoint
 from cauvis_lit.training.config_files import find_config, read_config
@@ -78,7 +78,6 @@ class Settings:
                     raise UserError(f"{path}: {unknown[0]}: {cause}")
         with _explained(""):
             self._values = self._parser.parse_args(list(overrides), self._values)
-        self._trained = flatten(checkpoint.settings["data"]) if checkpoint else None
         self._data: DetectionData | None = None
         if checkpoint:
             self._inherit_domains(checkpoint)
@@ -105,9 +104,6 @@ class Settings:
         found = self.data()
         if data["classes"] is not None or found.at_hand:
             data["classes"] = list(found.classes)
-        if isinstance(found.reader, AnyFormat) and found.at_hand and self._trained is None:
-            found.opened_root()
-            data["reader"]["init_args"]["divided"] = found.reader.record
         return values
 
     def completed(self, checkpoint: Checkpoint) -> dict[str, Any]:
@@ -122,10 +118,6 @@ class Settings:
         """The same object each time, so that the labels are read once."""
         if self._data is None:
             self._data = DetectionData(**self._arguments("data"), seed=self.seed)
-            if isinstance(reader := self._data.reader, AnyFormat):
-                # A new run divides any lone split; a checkpoint, only the one that it trained on.
-                known = self._trained
-                reader.divided = None if known is None else known.get("reader.divided") or ""
         return self._data
 
     def module(self, **backbone: Any) -> DetectionModule:

@@ -8,12 +8,13 @@ from typing import Literal
 
 import numpy as np
 
+from cauvis_lit.data.class_names import distinct_classes, require_a_class
 from cauvis_lit.data.exports import Export, read_export
 from cauvis_lit.data.holdout import SeenImages, file_ids, hold_out
-from cauvis_lit.data.labels import Labels, fold, require_a_class
+from cauvis_lit.data.labels import Labels
 from cauvis_lit.data.problems import Problem, errors_among
 from cauvis_lit.data.split import Reader, Split, Unusable
-from cauvis_lit.data.tree import parent, role_of
+from cauvis_lit.data.tree import REST, UNLISTED, parent, role_of
 from cauvis_lit.errors import UserError
 
 
@@ -22,7 +23,7 @@ class NoTraining(UserError):
 
 
 class AnyFormat(Reader):
-    """A VOC, COCO or YOLO export. Its `val` split is the source domain.
+    """A VOC, COCO, YOLO, CVAT or LabelMe export. Its `val` split is the source domain.
 
     Args:
         train_split: The name of the training split, if that is not plain from the names.
@@ -35,7 +36,7 @@ class AnyFormat(Reader):
         divided: Has no effect here. Some checkpoints record their split in it.
     """
 
-    advice = "It should hold a VOC, COCO or YOLO export."
+    advice = "It should hold a VOC, COCO, YOLO, CVAT or LabelMe export."
 
     def __init__(
         self,
@@ -43,7 +44,7 @@ class AnyFormat(Reader):
         val_split: str | None = None,
         val_share: float = 0.2,
         seed: int = 0,
-        format: Literal["coco", "voc", "yolo"] | None = None,
+        format: Literal["coco", "voc", "yolo", "cvat", "labelme"] | None = None,
         ignore_sizes: bool = False,
         skip_broken: bool = False,
         divided: str | None = None,
@@ -99,6 +100,8 @@ class AnyFormat(Reader):
     def read_whole(self, folder: Path, classes: Sequence[str]) -> Split:
         """All the labelled splits of another export as one."""
         splits, problems = read_export(folder, (), *self.options)
+        if REST in splits and len(splits) > 1:
+            problems += (Problem(UNLISTED, file) for file in splits.pop(REST).sources)
         bare = [name for name, labels in splits.items() if not len(labels.truth.labels)]
         for name in bare if len(bare) < len(splits) else ():
             problems.append(Problem.remark(folder, f"its split {name} has no boxes; skipped"))
@@ -119,21 +122,23 @@ class AnyFormat(Reader):
 
     def _assign(self, root: Path, export: Export) -> None:
         """Give each split its part."""
-        shared = len(parent(os.path.commonprefix(list(export.splits))))  # noqa: RUF071
-        splits = {name[shared:] or "all": labels for name, labels in export.splits.items()}
+        listed = [name for name in export.splits if name != REST] or [REST]
+        shared = len(parent(os.path.commonprefix(listed)))  # noqa: RUF071
+        splits = {name[shared:] or "all": export.splits[name] for name in listed}
         self._problems, names = list(export.problems), list(splits)
 
         def remark(text: str) -> None:
             self._problems.append(Problem.remark(root, text))
 
         train = val = both = None
-        if len(splits) == 1:
+        if len(export.splits) == 1:
             train = splits.popitem()[1]
         else:
             for role, name in self.chosen.items():
                 if name and name not in splits:
                     remark(f"data.reader.{role}_split: {name} is absent; it has {', '.join(names)}")
             train, val, both = (self._pop(root, splits, r) for r in ("train", "val", "trainval"))
+            train = export.splits.get(REST) if train is None else train
         if both is not None and train is not None and val is not None:
             remark("trainval is ignored beside train and val")
         elif both is not None:
@@ -209,8 +214,6 @@ def _without(labels: Labels, others: Iterable[Labels]) -> Labels:
     return labels.take(np.array([image not in taken for image in labels.images], bool))
 
 
-def _names(parts: Iterable[Labels]) -> list[str]:
-    """One spelling of each; numbers in their order, before words."""
-    spellings = sorted({name for part in parts for name in part.names}, reverse=True)
-    names = {fold(name): name for name in spellings}
-    return [names[key] for key in sorted(names, key=lambda n: n.zfill(20) if n.isdecimal() else n)]
+def _names(parts: Sequence[Labels]) -> list[str]:
+    cased = {name for part in parts for name in part.cased}
+    return distinct_classes((name for part in parts for name in part.names), cased)

@@ -1,35 +1,36 @@
 """COCO: a JSON file for each split, beside its images or in `annotations`."""
 
-import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from cauvis_lit.data.labels import (
+from cauvis_lit.data.class_names import case_sensitive
+from cauvis_lit.data.labels import Box, Entry
+from cauvis_lit.data.parsing import (
+    NO_BOXES,
     POLYGONS,
     TURNED,
-    Box,
-    Entry,
     around,
     around_turned,
+    objects_in,
+    read_json,
+    read_opening,
+    to_flag,
     to_number,
     to_numbers,
 )
-from cauvis_lit.data.problems import ERROR, Problem
+from cauvis_lit.data.problems import ERROR, Problem, counted
 from cauvis_lit.data.tree import Part, Tree, parent, place, role_of, stem
 from cauvis_lit.errors import UserError
-from cauvis_lit.files import read_bytes
 
-_FILE_MIB = 1024
 _USUAL_NAME = re.compile(r"(.*/)?(instances_[^/]*|_annotations[^/]*)\.json", re.I)
 _OTHER_TASK = re.compile(r"(.*/)?(captions|person_keypoints|image_info|stuff|panoptic)_[^/]*", re.I)
 _OPENING = re.compile(rb'[^\[{]*\{.*?"(images|annotations)"\s*:\s*\[', re.S)
-_FLAGS = {"none": False, "": False, "0": False, "false": False, "1": True, "true": True}
 
 
 def find_coco(tree: Tree, problems: list[Problem]) -> list[Part]:
-    files = [file for file in tree.files(".json") if _is_coco(tree.path(file))]
+    files = [file for file in tree.files(".json") if is_coco(tree.path(file))]
     parts = []
     for file in [file for file in files if not _OTHER_TASK.fullmatch(file)] or files:
         own = re.sub(r"^instances_?|^_?annotations[._]?(coco)?|^result$", "", _name(file))
@@ -45,7 +46,7 @@ def read_ids(path: str) -> tuple[list[tuple[str, Any]], ...]:
     Categories with a box come last: Roboflow adds one without, which may repeat a name.
     """
     content = _load(path)
-    used = {_id(item.get("category_id")) for item in _objects(path, content, "annotations")}
+    used = {_id(item.get("category_id")) for item in objects_in(path, content, "annotations")}
     images = _by_id(path, content, "images", "file_name").values()
     categories = _by_id(path, content, "categories", "name")
     kinds = [categories[key] for key in sorted(categories, key=used.__contains__)]
@@ -59,13 +60,9 @@ def _name(file: str) -> str:
     return stem(file).rpartition("/")[2].lower()
 
 
-def _is_coco(path: str) -> bool:
+def is_coco(path: str) -> bool:
     """By its name, so that a broken one is reported, or by its opening, in any encoding."""
-    try:
-        with open(path, "rb") as file:  # noqa: PTH123
-            opening = file.read(2**20).replace(b"\0", b"")
-    except OSError as error:
-        raise UserError(f"{path}: {error.strerror}") from error
+    opening = read_opening(path, 2**20)
     if re.match(rb'\{\s*"written_by": "cauvis-lit', opening):
         return False
     detections = opening.lstrip().startswith(b"[")
@@ -79,20 +76,32 @@ def _read(tree: Tree, path: str, homes: list[str], name: str) -> Iterator[Entry 
     names = {key: str(item["name"]).strip() for key, item in categories.items()}
     boxes: defaultdict[str, list[Box]] = defaultdict(list)
     broken, mended = set(), Counter[str]()
-    for number, item in enumerate(_objects(path, content, "annotations"), 1):
+    items = objects_in(path, content, "annotations")
+    has_crowds = not all(map(_is_crowd_mask, items))  # Some tools mark every mask as a crowd.
+    for number, item in enumerate(items, 1):
         owner = _id(item.get("image_id"))
         try:
             if owner not in images:
                 raise ValueError(f"no image has its image_id {owner:.40}")
-            boxes[owner].append(_read_box(item, names, mended))
+            if (
+                "keypoints" in item
+                and "area" not in item
+                and names.get(_id(item.get("category_id"))) == "default"
+            ):
+                mended[NO_BOXES] += 1  # Label Studio gathers an image's keypoints in this one.
+            else:
+                boxes[owner].append(_read_box(item, names, has_crowds, mended))
         except ValueError as error:
             broken.add(owner)
             of = f" of {images[owner]['file_name']}" if owner in images else ""
             yield Problem(ERROR, path, f"annotation {item.get('id', number)}{of}: {error}")
-    del content
-    yield from (Problem(kind, path, number=count) for kind, count in mended.items())
+    del content, items
+    yield from counted(mended, path)
     if unused := set(names.values()) - {box[0] for some in boxes.values() for box in some}:
         yield Problem("categories without a box", path, ", ".join(sorted(unused)), len(unused))
+    # Roboflow adds the project's name as a category above the others, and it is no class.
+    above = {str(item.get("supercategory")) for item in categories.values()}
+    cased = case_sensitive(set(names.values()) - (above & unused))
     for key, item in images.items():
         try:
             image = tree.image(str(item["file_name"]).strip(), homes, role_of(name))
@@ -101,33 +110,19 @@ def _read(tree: Tree, path: str, homes: list[str], name: str) -> Iterator[Entry 
             continue
         if key not in broken:
             stated = to_number(item.get("width")), to_number(item.get("height"))
-            yield Entry(tree.path(image), path, boxes.pop(key, []), stated)
+            yield Entry(tree.path(image), path, boxes.pop(key, []), stated, cased)
 
 
 def _load(path: str) -> dict[str, Any]:
-    try:
-        content = json.loads(read_bytes(path, _FILE_MIB))
-    except UnicodeDecodeError as error:
-        raise UserError(f"{path}: not UTF-8 text; save it as UTF-8") from error
-    except ValueError as error:
-        raise UserError(f"{path}: broken JSON: {error}") from error
-    except RecursionError as error:
-        raise UserError(f"{path}: nested deeper than the limit of about 1,000 levels") from error
+    content = read_json(path)
     if not isinstance(content, dict) or "images" not in content:
         raise UserError(f'{path}: not COCO labels: it has no "images"')
     return content
 
 
-def _objects(path: str, content: dict[str, Any], key: str) -> list[dict[str, Any]]:
-    items = content.get(key) or []
-    if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
-        raise UserError(f'{path}: "{key}" is not a list of objects')
-    return items
-
-
 def _by_id(path: str, content: dict[str, Any], key: str, needed: str) -> dict[str, dict[str, Any]]:
     found: dict[str, dict[str, Any]] = {}
-    for number, item in enumerate(_objects(path, content, key), 1):
+    for number, item in enumerate(objects_in(path, content, key), 1):
         for field in ("id", needed):
             if not isinstance(item.get(field), str | int | float) or item[field] == "":
                 raise UserError(f'{path}: entry {number} of "{key}" has no "{field}"')
@@ -141,10 +136,17 @@ def _id(value: Any) -> str:
     return str(value).removesuffix(".0")
 
 
-def _read_box(item: dict[str, Any], names: dict[str, str], mended: Counter[str]) -> Box:
+def _is_crowd_mask(item: dict[str, Any]) -> bool:
+    return isinstance(item.get("segmentation"), dict) and to_flag(item.get("iscrowd"), Counter())
+
+
+def _read_box(
+    item: dict[str, Any], names: dict[str, str], has_crowds: bool, mended: Counter[str]
+) -> Box:
     if (category := _id(item.get("category_id"))) not in names:
         raise ValueError(f"no category has its category_id {category:.40}")
     box, outline = item.get("bbox"), item.get("segmentation")
+    extras = item["attributes"] if isinstance(item.get("attributes"), dict) else {}
     if isinstance(outline, list) and outline and (not box or box == [0, 0, 0, 0]):
         polygons = outline if all(isinstance(part, list) for part in outline) else [outline]
         corners = around([value for part in polygons for value in around(to_numbers(part))])
@@ -154,16 +156,15 @@ def _read_box(item: dict[str, Any], names: dict[str, str], mended: Counter[str])
         if width < 0 or height < 0:
             raise ValueError(f"its bbox {box} has a negative width or height")
         corners = [left, top, left + width, top + height]
-        extras = item.get("attributes")
-        if isinstance(extras, dict) and abs(angle := to_number(extras.get("rotation", 0))) > 0:
+        if abs(angle := to_number(extras.get("rotation", 0))) > 0:
             corners = around_turned(corners, angle)
             mended[TURNED] += 1
     else:
         raise ValueError("it has neither a bbox of four numbers nor a polygon")
-    crowd = False
-    for key in ("iscrowd", "ignore"):
-        if flag := item.get(key):
-            if (text := _id(flag).lower()) not in _FLAGS:
-                raise ValueError(f"its {key} is {flag!r:.40}, not 0 or 1")
-            crowd |= _FLAGS[text]
-    return names[category], crowd, corners
+    flags = [item.get("ignore"), extras.get("iscrowd"), extras.get("is_crowd")]
+    # CVAT, which gives each shape the attribute `occluded`, marks all its masks as crowds.
+    if _is_crowd_mask(item) and ("occluded" in extras or not has_crowds):
+        mended["masks marked iscrowd for their encoding, read as single objects"] += 1
+    else:
+        flags.append(item.get("iscrowd"))
+    return names[category], any(flag and to_flag(flag, mended) for flag in flags), corners

@@ -5,18 +5,29 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from cauvis_lit.data.class_names import case_sensitive, fold
 from cauvis_lit.data.cleaning import clean
 from cauvis_lit.data.coco import find_coco
-from cauvis_lit.data.labels import Entry, Labels, fold
+from cauvis_lit.data.cvat import find_cvat
+from cauvis_lit.data.labelme import find_labelme
+from cauvis_lit.data.labels import Entry, Labels
 from cauvis_lit.data.problems import ERROR, Problem, errors_among
 from cauvis_lit.data.split import Unusable
-from cauvis_lit.data.tree import Tree, role_of, stem
+from cauvis_lit.data.split_lists import apply_lists
+from cauvis_lit.data.tree import Part, Tree, role_of, stem
 from cauvis_lit.data.voc import find_voc
 from cauvis_lit.data.yolo import find_yolo
 from cauvis_lit.errors import UserError
 
-FORMATS = {"coco": find_coco, "voc": find_voc, "yolo": find_yolo}
+FORMATS = {
+    "coco": find_coco,
+    "voc": find_voc,
+    "yolo": find_yolo,
+    "cvat": find_cvat,
+    "labelme": find_labelme,
+}
 """Each gives the splits that it finds, and adds the problems that belong to none of them."""
+_ORIGINALS = ("cvat", "labelme")  # Often kept beside the labels that they were converted to.
 _MAIN = ("train", "val", "test")
 _TWICE = " is labelled twice, and differently"
 
@@ -30,20 +41,8 @@ def read_export(
     root: Path, skipped: Collection[Path], format: str | None, ignore_sizes: bool, skip_broken: bool
 ) -> Export:
     tree = Tree(root, skipped)
-    found = {}
-    for kind in sorted(FORMATS, key=lambda kind: kind != format):
-        if format not in found and (parts := FORMATS[kind](tree, problems := list[Problem]())):
-            found[kind] = parts, problems
-    if not found:
-        raise UserError(
-            f"{root}: holds {len(tree.images):,} images, and no VOC, COCO or YOLO labels of them"
-            + ("; unpack the archive first" if tree.files(".zip", ".tar", ".gz") else "")
-        )
-    if len(found) > 1:
-        both = " and ".join(f"{kind} ({parts[0].source})" for kind, (parts, _) in found.items())
-        raise UserError(f"{root}: has labels in {both}; choose with --data.reader.format")
-    ((kind, (parts, problems)),) = found.items()
-
+    kind, parts, problems = _find_format(tree, format)
+    parts = apply_lists(tree, parts, problems)
     splits, absent, used = dict[str, Labels](), list[Problem](), set[str]()
     claimed: dict[str, int] = {}
 
@@ -82,11 +81,42 @@ def read_export(
     if not any(errors_among(labels.problems) for labels in splits.values()):
         unused = (path for path in map(tree.path, tree.images) if path not in used)
         problems += (Problem("images in no split's labels, left out", path) for path in unused)
+    # Without ids, only a single letter's case is surely meant.
+    names = {name for labels in splits.values() for name in labels.names}
+    cased = case_sensitive(name for name in names if len(name) == 1)
+    cased = cased.union(*(labels.cased for labels in splits.values()))
+    splits = {name: replace(labels, cased=cased) for name, labels in splits.items()}
+    if merged := ", ".join(sorted(case_sensitive(names) - cased)):
+        text = (
+            f"names that differ only in case are one class, unless data.classes has both: {merged}"
+        )
+        problems.append(Problem.remark(root, text))
     if skip_broken:
         splits = {
             key: replace(x, problems=_pardon(x.problems)) if x else x for key, x in splits.items()
         }
     return Export(splits, _pardon(problems) if skip_broken else problems)
+
+
+def _find_format(tree: Tree, format: str | None) -> tuple[str, list[Part], list[Problem]]:
+    found: list[tuple[str, list[Part], list[Problem]]] = []
+    for kind in sorted(FORMATS, key=lambda kind: kind != format):
+        if found and kind in _ORIGINALS and found[0][0] not in _ORIGINALS:
+            continue
+        if parts := FORMATS[kind](tree, problems := list[Problem]()):
+            if kind == format:
+                return kind, parts, problems
+            found.append((kind, parts, problems))
+    if not found:
+        raise UserError(
+            f"{tree.root}: holds {len(tree.images):,} images, and no labels of them in VOC, COCO, "
+            "YOLO, CVAT or LabelMe format"
+            + ("; unpack the archive first" if tree.files(".zip", ".tar", ".gz") else "")
+        )
+    if found[1:]:
+        both = " and ".join(f"{kind} ({parts[0].source})" for kind, parts, _ in found)
+        raise UserError(f"{tree.root}: has labels in {both}; choose with --data.reader.format")
+    return found[0]
 
 
 def _once_each(

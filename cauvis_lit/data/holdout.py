@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
-from cauvis_lit.data.labels import Labels, fold
+from cauvis_lit.data.class_names import fold
+from cauvis_lit.data.labels import Labels
 from cauvis_lit.data.near_duplicates import NEAR, nearest, perceptual_hashes, similar_pairs
 from cauvis_lit.files import read_bytes
 

@@ -1,6 +1,6 @@
 """What is wrong with the data, or odd about it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 ERROR = "errors"
@@ -31,6 +31,11 @@ class Problem(NamedTuple):
 def printable(text: str) -> str:
     """With escapes for what a terminal would obey, or could not show."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def counted(counts: Mapping[str, int], file: str) -> list[Problem]:
+    """From how often each kind of problem was met in a file."""
+    return [Problem(kind, file, number=count) for kind, count in counts.items() if count]
 
 
 def errors_among(problems: Iterable[Problem]) -> list[Problem]:

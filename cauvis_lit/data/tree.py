@@ -4,13 +4,15 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
+from cauvis_lit.data.class_names import fold
 from cauvis_lit.data.images import IMAGE_SUFFIXES, is_drawn
-from cauvis_lit.data.labels import Entry, fold
+from cauvis_lit.data.labels import Entry
 from cauvis_lit.data.problems import Problem
 from cauvis_lit.errors import UserError
 
@@ -28,6 +30,8 @@ _YOLO_RUNS = re.compile(r"(.*/)?runs/(detect|segment|pose|obb|classify|[^/]+/exp
 
 ORPHANS = "label files without an image, left out"
 UNLISTED = "label files in no split, left out"
+REST = "unlisted"
+"""The name of a part that holds the labelled images which no list or key names."""
 
 
 class Part(NamedTuple):
@@ -50,6 +54,7 @@ class Tree:
         self._by_suffix: defaultdict[str, list[str]] = defaultdict(list)
         self._count = 0
         self.passed_over: list[Problem] = []
+        self.lists_read: set[str] = set()  # The split lists that a format has read itself.
         self._walk("", {root.resolve(), *(folder.resolve() for folder in skipped)})
         self.images = list(self._not_drawn(self.files(*IMAGE_SUFFIXES)))
         self._at: defaultdict[str, list[str]] = defaultdict(list)
@@ -63,6 +68,21 @@ class Tree:
 
     def path(self, file: str) -> str:
         return self._prefix + file
+
+    def has_image(self, label: str) -> bool:
+        """Whether an image of its name is at a label file's place."""
+        return without_image_suffix(key := place(stem(label))) in self._at or key in self._at
+
+    def image_named_by(self, label: str, stated: str) -> str:
+        """By the label file's own name first, as a stated one goes stale when files are renamed."""
+        try:
+            return self.image_of(label)
+        except ValueError:
+            with suppress(ValueError):
+                image = self.image(stated.strip(), [parent(label)], folder_role(label))
+                if place(stem(image)) + label[label.rfind(".") :].lower() not in self._label_places:
+                    return image
+            raise
 
     def image_of(self, label: str, search: bool = True) -> str:
         """The image at a label file's place or, if no image is there at all, of its name."""
@@ -104,6 +124,10 @@ class Tree:
             for end in endings(key):
                 index[end] += images
         return index
+
+    @cached_property
+    def _label_places(self) -> set[str]:
+        return set(map(place, self.files(".xml", ".json")))
 
     def _not_drawn(self, images: list[str]) -> Iterator[str]:
         """To be quick, one image speaks for its folder, unless `predict` has written there."""

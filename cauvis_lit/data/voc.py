@@ -6,34 +6,36 @@ import re
 import xml.etree.ElementTree as ET
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
+from cauvis_lit.data.class_names import require_a_class
+from cauvis_lit.data.cvat import cvat_files
 from cauvis_lit.data.images import IMAGE_SUFFIXES
-from cauvis_lit.data.labels import (
+from cauvis_lit.data.labels import Box, Entry, Labels
+from cauvis_lit.data.parsing import (
     ANNOTATION_MIB,
     POLYGONS,
     TURNED,
-    Box,
-    Entry,
-    Labels,
     around,
     around_turned,
     read_lines,
-    require_a_class,
+    read_xml,
+    to_flag,
     to_number,
     to_numbers,
 )
-from cauvis_lit.data.problems import ERROR, Problem
+from cauvis_lit.data.problems import ERROR, Problem, counted
 from cauvis_lit.data.split import Reader, Split
+from cauvis_lit.data.split_lists import is_class_list, read_list
 from cauvis_lit.data.tree import (
     ORPHANS,
+    REST,
     UNLISTED,
     Missing,
     Part,
     Tree,
     endings,
-    folder_role,
     group_by_folder,
     parent,
     place,
@@ -41,11 +43,8 @@ from cauvis_lit.data.tree import (
     without_image_suffix,
 )
 from cauvis_lit.errors import UserError
-from cauvis_lit.files import read_bytes
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
-_FLAGS = {"": False, "0": False, "false": False, "1": True, "true": True}
-_FLAGGED = re.compile(r"\s-?[01]$")
 _LIST = re.compile(r"(.*/|)ImageSets/(?:Main/)?([^/]+)\.txt", re.I)
 
 
@@ -96,34 +95,27 @@ def read_voc(listing: Path, classes: Sequence[str]) -> Split:
 
 def find_voc(tree: Tree, problems: list[Problem]) -> list[Part]:
     """The splits that `ImageSets` lists, or else those of the folders."""
-    files = tree.files(".xml")
-    at = {place(stem(file)): file for file in files}
-    lists = {file: found for file in tree.files(".txt") if (found := _LIST.fullmatch(file))}
-    plain, parts, listed = {found[2] for found in lists.values()}, [], set[str]()
-    for listing, found in lists.items() if files else ():
-        # Beside train.txt, cat_train.txt is for classification if each line ends in a flag.
-        beside = any(found[2].endswith(f"_{name}") for name in plain)
-        if not (beside and all(map(_FLAGGED.search, read_lines(tree.path(listing))))):
-            items = list(_listed(tree.path(listing), found[1], at))
+    files = sorted({*tree.files(".xml")}.difference(cvat_files(tree)))
+    at, parts, listed = {place(stem(file)): file for file in files}, [], set[str]()
+    for listing in tree.files(".txt") if files else ():
+        if (found := _LIST.fullmatch(listing)) and not is_class_list(tree, listing):
+            path = tree.path(listing)
+            items = list(read_list(path, read_lines(path), partial(_listed, found[1], at)))
             listed.update(item for item in items if isinstance(item, str))
-            parts.append(
-                Part(found[1] + found[2], tree.path(listing), _read(tree, items, at, ERROR))
-            )
+            parts.append(Part(found[1] + found[2], path, _read(tree, items, ERROR)))
     if listed:
-        problems += (Problem(UNLISTED, tree.path(file)) for file in files if file not in listed)
-        return parts
-    # Not a folder of other XML files, such as CVAT's own annotations.xml.
+        tree.lists_read.update(part.source for part in parts)
+        rest = [file for file in files if file not in listed]
+        return [*parts, Part(REST, str(tree.root), _read(tree, rest, ORPHANS))]
+    # Not a folder of other XML files.
     folders = {parent(file) for file in files if _has_image(tree, file)}
     groups = group_by_folder(file for file in files if parent(file) in folders)
     if groups:
         problems += (Problem(UNLISTED, tree.path(f)) for f in files if parent(f) not in folders)
-        problems += (
-            Problem.remark(p.source, "none of its labels is there; skipped") for p in parts
-        )
     elif files[1:]:
         groups = group_by_folder(files)
     return [
-        Part(name, tree.path(parent(some[0])), _read(tree, some, at, ORPHANS))
+        Part(name, tree.path(parent(some[0])), _read(tree, some, ORPHANS))
         for name, some in groups.items()
     ]
 
@@ -135,18 +127,15 @@ def _has_image(tree: Tree, file: str) -> bool:
         return not isinstance(error, Missing)
 
 
-def _listed(listing: str, base: str, at: dict[str, str]) -> Iterator[str | Problem]:
-    for line in read_lines(listing):
-        name = line.strip('"').replace("\\", "/")
-        spellings = dict.fromkeys([name, without_image_suffix(name), name.removesuffix(".xml")])
-        keys = (place(base + end) for spelling in spellings for end in endings(spelling))
-        file = next(filter(None, map(at.get, keys)), None)
-        yield file or Problem(ERROR, listing, f"there is no XML file for {line!r:.200}")
+def _listed(base: str, at: dict[str, str], name: str) -> str:
+    spellings = dict.fromkeys([name, without_image_suffix(name)])
+    ends = (end for spelling in spellings for end in endings(spelling.replace("\\", "/")))
+    if file := next(filter(None, (at.get(place(base + end)) for end in ends)), None):
+        return file
+    raise Missing(f"there is no XML file for {name!r:.200}")
 
 
-def _read(
-    tree: Tree, files: Iterable[str | Problem], at: dict[str, str], if_missing: str
-) -> Iterator[Entry | Problem]:
+def _read(tree: Tree, files: Iterable[str | Problem], if_missing: str) -> Iterator[Entry | Problem]:
     for file in files:
         if isinstance(file, Problem):
             yield file
@@ -154,24 +143,12 @@ def _read(
         path = tree.path(file)
         try:
             root = _parse(path)
-            yield from _read_objects(root, path, tree.path(_image(tree, file, root, at)), turn=True)
+            image = tree.image_named_by(file, root.findtext("filename", ""))
+            yield from _read_objects(root, path, tree.path(image), turn=True)
         except UserError as error:
             yield Problem.error(error)
         except ValueError as error:
             yield Problem(if_missing if isinstance(error, Missing) else ERROR, path, str(error))
-
-
-def _image(tree: Tree, file: str, root: ET.Element, at: dict[str, str]) -> str:
-    """By the XML file's own name first, since <filename> goes stale when files are renamed."""
-    stated = root.findtext("filename", "").strip()
-    try:
-        return tree.image_of(file)
-    except ValueError as error:
-        with suppress(ValueError):
-            image = tree.image(stated, [parent(file)], folder_role(file))
-            if at.get(place(stem(image)), file) == file:
-                return image
-        raise error
 
 
 class _Files:
@@ -201,10 +178,7 @@ class _Files:
 
 
 def _parse(path: str) -> ET.Element:
-    try:
-        root = ET.fromstring(read_bytes(path, ANNOTATION_MIB).lstrip())
-    except (ET.ParseError, LookupError, ValueError) as error:  # The last two: its encoding.
-        raise UserError(f"{path}: broken XML: {error}") from error
+    root = read_xml(path, ANNOTATION_MIB)
     if root.tag.lower() != "annotation":
         raise UserError(f"{path}: not a VOC annotation: it holds <{root.tag}>")
     return root
@@ -222,22 +196,20 @@ def _read_objects(root: ET.Element, path: str, image: str, turn: bool) -> Iterat
     if (size := root.find("size")) is not None:
         width, height = to_number(size.findtext("width")), to_number(size.findtext("height"))
     yield from errors or [Entry(image, path, boxes, (width, height))]
-    yield from (Problem(kind, path, number=count) for kind, count in mended.items())
+    yield from counted(mended, path)
 
 
 def _read_object(item: ET.Element, turn: bool, mended: Counter[str]) -> Box:
     if not (kind := item.findtext("name", "").strip()):
         raise ValueError("it has no <name>")
-    flag = item.findtext("difficult", "").strip().lower()
-    if flag not in _FLAGS:
-        raise ValueError(f"<difficult> is {flag!r}, not 0 or 1")
+    difficult = to_flag(item.findtext("difficult"), mended)
     if (box := item.find("bndbox")) is None:
         if (polygon := item.find("polygon")) is None:
             raise ValueError("it has no <bndbox>")
         mended[POLYGONS] += 1
         # Roboflow writes <x1>, <y1> and so on, and LabelMe <pt> with <x> and <y>.
         points = [point.text for point in polygon.iter() if re.fullmatch(r"[xy]\d*", point.tag)]
-        return kind, _FLAGS[flag], around(to_numbers(points))
+        return kind, difficult, around(to_numbers(points))
     corners = [_read_number(box, tag) for tag in _CORNERS]
     for axis in (0, 1):
         low, high = corners[axis], corners[axis + 2]
@@ -249,7 +221,7 @@ def _read_object(item: ET.Element, turn: bool, mended: Counter[str]) -> Box:
         if abs(angle := to_number(extras.findtext("attribute[name='rotation']/value"))) > 0:
             mended[TURNED] += 1
             corners = around_turned(corners, angle)
-    return kind, _FLAGS[flag], corners
+    return kind, difficult, corners
 
 
 def _read_number(box: ET.Element, tag: str) -> float:

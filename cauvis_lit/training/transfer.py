@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from cauvis_lit.data.labels import fold
+from cauvis_lit.data.class_names import match_classes
 from cauvis_lit.detector import Detector
 from cauvis_lit.errors import UserError
 from cauvis_lit.training.checkpoint import Checkpoint
@@ -16,10 +16,8 @@ _BY_CLASS = re.compile(r"head\.(.*\.)?(classifier\.(weight|bias)|denoiser\.embed
 def start_from(path: Path, detector: Detector, classes: Sequence[str]) -> list[str]:
     """Load the checkpoint into a new detector. Returns the classes that it knew, by name."""
     checkpoint, own = Checkpoint.read(path), detector.state_dict()
-    before = [fold(str(name)) for name in checkpoint.settings["data"].get("classes") or []]
-    rows = {
-        row: before.index(fold(name)) for row, name in enumerate(classes) if fold(name) in before
-    }
+    before = [str(name) for name in checkpoint.settings["data"].get("classes") or []]
+    rows = {row: old for row, old in enumerate(match_classes(classes, before)) if old >= 0}
     for name, old in checkpoint.state_dict.items():
         if not (_BY_CLASS.fullmatch(name) and name in own):
             continue

@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image
 
 from cauvis_lit.data import AnyFormat, DetectionData
+from cauvis_lit.data.checks import remarks
 from tests.helpers import annotation
 
 W, H = 64, 48
@@ -112,3 +113,7 @@ def read(root="d", **options):
     data = load(root, **options)
     splits = {"train": data.training_split} | data.domains
     return {name: contents(data, split) for name, split in splits.items()}
+
+
+def said(**options):
+    return "\n".join(remarks(load(**options), training=True))

@@ -5,7 +5,6 @@ from unittest.mock import Mock
 import pytest
 from PIL import Image
 
-from cauvis_lit.data.checks import remarks
 from cauvis_lit.errors import UserError
 from cauvis_lit.evaluation.pictures import save_picture
 from cauvis_lit.files import write_signed_json
@@ -23,6 +22,7 @@ from tests.data.exports import (
     picture,
     put,
     read,
+    said,
     voc,
     yolo,
 )
@@ -32,10 +32,6 @@ FORMATS = pytest.mark.parametrize("kind", ["voc", "coco", "yolo"])
 LINES = "\n".join(NAMES)
 NUMBERED = "names:\n" + "".join(f"  {n}: {name}\n" for n, name in enumerate(NAMES))
 XML, JSON, TXT = "d/valid/e.xml", "d/valid/_annotations.coco.json", "d/valid/labels/e.txt"
-
-
-def said(**options):
-    return "\n".join(remarks(load(**options), training=True))
 
 
 def cvat_voc(name, labels):
@@ -265,8 +261,15 @@ LINE = "0 0.390625 0.552083 0.468750 0.645833"
             "polygons",
         ),
         ("yolo", TXT, LINE, f"{LINE} 17", "score, track"),
+        ("yolo", TXT, LINE, LINE.replace(".", ","), ""),
+        ("yolo", TXT, LINE, LINE.replace(".", ",").replace(" ", ";"), ""),
+        ("yolo", TXT, LINE, LINE.replace(" ", ","), ""),
+        ("yolo", TXT, LINE, LINE.replace(" ", ", "), ""),
+        ("voc", XML, ">40<", ">40,0<", ""),
+        ("voc", XML, BOX, f"{BOX}<difficult>Unspecified</difficult>", "neither yes nor no"),
+        ("coco", JSON, '"iscrowd": 0', '"iscrowd": "No"', ""),
     ],
-    ids=range(8),
+    ids=range(15),
 )
 def test_other_ways_to_write_a_box(kind, file, old, new, remark):
     export(kind, "d")
@@ -275,18 +278,54 @@ def test_other_ways_to_write_a_box(kind, file, old, new, remark):
     assert remark in said()
 
 
-def test_keypoints_are_no_polygon():
-    export("yolo", "d")
-    edit(TXT, LINE, f"{LINE} 0.1 0.1 0.9 0.9")
-    edit("d/data.yaml", "nc:", "kpt_shape: [2, 2]\nnc:")
+@pytest.mark.parametrize(
+    ("more", "ignored"),
+    [
+        ('"iscrowd": true', True),
+        ('"iscrowd": "yes"', True),
+        ('"iscrowd": 1, "segmentation": {}', True),
+        ('"iscrowd": 1, "segmentation": {}, "attributes": {"occluded": false}', False),
+    ],
+)
+def test_a_crowd_is_ignored_but_a_cvat_mask_is_no_crowd(more, ignored):
+    export("coco", "d")
+    edit(JSON, '31], "iscrowd": 0', f"31], {more}")
+    assert load().domains["val"].truth.difficult.tolist() == [ignored, False, False]
+    assert ("crowd boxes, ignored: 1" in said()) == ignored
+
+
+def test_a_file_of_nothing_but_masks_has_no_crowds():
+    export("coco", "d")
+    edit(JSON, '"iscrowd": 0', '"iscrowd": 1, "segmentation": {"counts": "1"}')
+    assert not load().domains["val"].truth.difficult.any()
+
+
+def test_label_studios_keypoints_are_no_object():
+    export("coco", "d", ["dog", "cat", "default"])
+    points = '{"image_id": 0, "category_id": 14, "keypoints": [], "bbox": [1, 1, 9, 9]}, '
+    edit(JSON, '"annotations": [', f'"annotations": [{points}')
     assert read() == CLEAN
 
 
-def test_a_crowd_is_ignored_as_a_difficult_box_is():
-    export("coco", "d")
-    edit(JSON, '31], "iscrowd": 0', '31], "iscrowd": true')
-    assert load().domains["val"].truth.difficult.tolist() == [True, False, False]
-    assert "crowd boxes, ignored: 1" in said()
+@FORMATS
+@pytest.mark.parametrize("names", [["P", "p"], ["Bb", "bB"]])
+def test_classes_that_differ_only_in_case(kind, names):
+    labels = {name: [(label, 1, 1, 9, 9)] for name, label in zip("ab", names, strict=True)}
+    export(kind, "d", names, train=labels, valid={"c": labels["b"]})
+    assert load(classes=names).training_split.truth.labels.tolist() == [0, 1]
+    if kind == "voc" and names[0] == "Bb":  # Without ids, it is more likely a slip.
+        assert load().classes == ["Bb"]
+        assert "differ only in case are one class" in said()
+    else:
+        assert read()["train"] == labels
+        assert load(classes=names[:1]).domains["val"].other_classes == {names[1]: 1}
+
+
+def test_roboflows_top_category_does_not_make_case_matter():
+    export("coco", "d", ["dog", "cat", "Cat"])
+    for file in Path("d").rglob("*.json"):
+        edit(file, '"name": "cat"', '"name": "cat", "supercategory": "Cat"')
+    assert len(load(classes=["CAT"]).training_split.truth.labels) == 2
 
 
 def test_yolo_without_names_or_a_label_file():
@@ -334,7 +373,7 @@ def test_voc_finds_a_renamed_file_and_counts_what_it_leaves_out():
         ("coco", JSON, '"file_name"', '"name"', 'entry 1 of "images" has no "file_name"'),
         ("yolo", TXT, "0 0.39", "3 0.39", "line 1: data.yaml has no class 3"),
         ("yolo", TXT, "0 0.39", "dog 0.39", "'dog' is not a class's number"),
-        ("yolo", TXT, "0.39", "0,39", "'0,390625' is not a coordinate"),
+        ("voc", XML, ">40<", ">1,040<", "<xmax> is '1,040', not a number"),
         ("yolo", TXT, LINE, "0 25 26 30 31", "is it in pixels?"),
         ("yolo", TXT, " 0.645833", "", "4 numbers, where a box has 5"),
         ("yolo", TXT, LINE, " " * 2**24 + "0", "larger than the limit of 16 MiB"),
@@ -481,7 +520,9 @@ def test_each_folder_may_have_its_own_class_names_at_no_cost_to_the_others(monke
         names = NAMES[n % 3 :] + NAMES[: n % 3]
         yolo(f"d/{n}", f"d/{n}", {f"a{n}": VAL["e"]}, names=names)
         put(f"d/{n}/classes.txt", "\n".join(names))
-    monkeypatch.setattr("cauvis_lit.data.yolo._USUAL_YAML", looks := Mock(wraps=re.compile("x")))
+    monkeypatch.setattr(
+        "cauvis_lit.data.yolo_names._USUAL_YAML", looks := Mock(wraps=re.compile("x"))
+    )
     assert load().classes == ["dog"]
     assert looks.fullmatch.call_count <= 60
 

@@ -110,7 +110,7 @@ def test_other_classes_are_counted_and_difficult_boxes_marked():
         (CAR[:-9], "broken XML"),
         ("", "broken XML"),
         ("<html/>", "not a VOC annotation"),
-        (CAR.replace("20", "2,5"), "object 1: <ymin> is '2,5'"),
+        (CAR.replace("20", "2 5"), "object 1: <ymin> is '2 5'"),
         (CAR.replace("20", "nan"), "object 1: <ymin> is 'nan'"),
         (CAR.replace("<xmax>30</xmax>", ""), "object 1: it has no <xmax>"),
         (CAR.replace("30", "3"), "object 1: xmax 3 is less than xmin 10.7"),

@@ -1,0 +1,184 @@
+"""Reads lists of a split's images, such as train.txt, beside labels of any format."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from cauvis_lit.data.coco import is_coco
+from cauvis_lit.data.images import IMAGE_SUFFIXES
+from cauvis_lit.data.labels import Entry, with_errors
+from cauvis_lit.data.parsing import read_json, read_lines, read_opening
+from cauvis_lit.data.problems import ERROR, Problem
+from cauvis_lit.data.tree import REST, UNLISTED, Missing, Part, Tree, parent, role_of, subset
+from cauvis_lit.data.yolo_labels import is_label_file
+from cauvis_lit.errors import UserError
+from cauvis_lit.yaml_files import read_yaml
+
+_TEXT, _NESTED = (".txt", ".csv", ".tsv", ".list", ".lst"), (".json", ".yaml", ".yml")
+_IMAGE = re.compile(f"(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))})(?![^\\s,;|\"'])", re.I)
+_HEADER = re.compile(r"\b(image|img|file|name|path|id|photo|frame)[a-z_]*(?![\w./-])", re.I)
+_COLUMN = re.compile(rb"[^\n]*\b(split|subset|set|partition|phase)\b", re.I)
+_HELD_OUT = re.compile(r"(?<![a-z])(eval(uation)?|hold.?out|held.?out|dev)(?![a-z])", re.I)
+_TRAINING = "train", "trainval"
+
+
+def read_list(
+    path: str, lines: Iterable[str], find: Callable[[str], str]
+) -> Iterator[str | Problem]:
+    """The files that the lines name, whatever else they hold. `find` gives one, or raises."""
+    for number, line in enumerate(lines):
+        try:
+            yield from _read_line(line, find)
+        except ValueError as error:
+            is_header = not number and _HEADER.search(line) and not _IMAGE.search(line)
+            if not (is_header or line.startswith("#")):
+                yield Problem(ERROR, path, str(error))
+
+
+def is_class_list(tree: Tree, file: str) -> bool:
+    """Beside train.txt, VOC's cat_train.txt is for classification if each line ends in a flag."""
+    words = file[len(parent(file)) :].split("_")
+    ends = (parent(file) + "_".join(words[start:]) for start in range(1, len(words)))
+    return any(Path(tree.path(end)).is_file() for end in ends) and all(
+        re.search(r"\s-?[01]$", line) for line in read_lines(tree.path(file))
+    )
+
+
+def apply_lists(tree: Tree, parts: list[Part], problems: list[Problem]) -> list[Part]:
+    """Follow the lists that the format has not read. Their images leave the training split."""
+    roles, lists = {role_of(part.name) for part in parts}, []
+    for name, file, lines, is_certain in _find_lists(tree):
+        path, role = tree.path(file), role_of(name)
+        find = partial(tree.image, homes=[parent(file)], role=role)
+        misses = [x for x in read_list(path, lines[:20], find) if isinstance(x, Problem)]
+        if not is_certain and 2 * len(misses) >= len(lines[:20]):
+            continue
+        if role and role in roles:
+            problems.append(Problem.remark(path, f"not used, as the labels have a {role} split"))
+            continue
+        items = [tree.path(x) if isinstance(x, str) else x for x in read_list(path, lines, find)]
+        names_images = any(isinstance(item, str) for item in items) or _IMAGE.search(lines[-1])
+        if not (names_images and (role or _HELD_OUT.search(name))):
+            raise UserError(
+                f"{path}: it seems to list splits, but {lines[-1]!r:.80} is not understood. Write "
+                "lists such as test.txt with an image's name on each line, or move this file away."
+            )
+        lists.append((name, path, items))
+    parts = _reassign(parts, lists, problems) if lists else parts
+    rest = [item for part in parts if part.name == REST for item in part.items]
+    parts = [part for part in parts if part.name != REST]
+    roles = {role_of(part.name) for part in parts}
+    if rest and roles.isdisjoint(_TRAINING) and (lists or any(roles)):
+        return [*parts, Part(REST, str(tree.root), iter(rest))]  # Only held-out images are listed.
+    files = (item.source if isinstance(item, Entry) else item.file for item in rest)
+    problems += (Problem(UNLISTED, file) for file in files if not _IMAGE.search(file[-6:]))
+    return parts
+
+
+def _reassign(
+    parts: list[Part], lists: list[tuple[str, str, list[str | Problem]]], problems: list[Problem]
+) -> list[Part]:
+    contents = [list(with_errors(part.items)) for part in parts]
+    entries = {x.image: x for items in contents for x in items if isinstance(x, Entry)}
+    result, listed, held = [], set[str](), set[str]()
+    for name, path, items in lists:
+        images = [item for item in items if isinstance(item, str)]
+        listed.update(images)
+        held.update(() if role_of(name) in _TRAINING else images)
+        if images and all(x not in entries or entries[x].source == x for x in images):
+            problems.append(Problem.remark(path, "its images have no labels, so it is skipped"))
+            continue
+        kind = "listed images without labels, left out"
+        found = (entries.get(x) or Problem(kind, x) if isinstance(x, str) else x for x in items)
+        result.append(Part(name, path, iter(list(found))))
+    has_training = any(role_of(part.name) in _TRAINING for part in parts)
+    for (name, source, _), content in zip(parts, contents, strict=True):
+        own = [item for item in content if isinstance(item, Entry)]
+        others = [item for item in content if isinstance(item, Problem)]
+        is_pool = name == REST or not (role_of(name) or has_training)
+        if role_of(name) in _TRAINING:
+            content = [*([x for x in own if x.image not in held] or own), *others]
+        elif is_pool and any(entry.image in listed for entry in own):
+            name, content = REST, [x for x in own if x.image not in listed]
+            problems += others
+        result.append(Part(name, source, iter(content)))
+    return result
+
+
+def _find_lists(tree: Tree) -> Iterator[tuple[str, str, list[str], bool]]:
+    """Each possible list's name, file and lines, and whether it is surely a list.
+
+    test.txt is, and test_log.txt may be. A table or a JSON file can hold several lists.
+    """
+    for file in tree.files(*_TEXT, *_NESTED):
+        path, (name, _, suffix) = tree.path(file), file[len(parent(file)) :].lower().rpartition(".")
+        is_named = role_of(name) or "split" in name or _HELD_OUT.search(name)
+        if not (is_named or (suffix in ("csv", "tsv") and _COLUMN.match(read_opening(path, 999)))):
+            continue
+        if path in tree.lists_read or tree.has_image(file) or is_label_file(path):
+            continue
+        if re.search(r"ImageSets/(?!Main/)[^/]+/", file, re.I) or is_class_list(tree, file):
+            continue
+        is_plain = bool(subset(name)) and f".{suffix}" in _TEXT
+        try:
+            lines, by_role = _lines(path), defaultdict(list)
+        except UserError:
+            if is_plain or "split" in name:
+                raise
+            continue
+        for line in lines:
+            # Fields without digits only, since images have names such as train_7.
+            fields = re.split(r"[\s,;|\"':]+", line.lower())
+            if roles := [x for x in fields if re.fullmatch("[a-z_]+", x) and subset(x)]:
+                by_role[roles[-1]].append(line)
+        is_table = len(by_role) > bool(role_of(name))
+        if is_table and 2 * sum(map(len, by_role.values())) > len(lines):
+            is_certain = "split" in name or not is_named
+            yield from ((parent(file) + role, file, x, is_certain) for role, x in by_role.items())
+        elif lines and is_named:
+            yield parent(file) + name, file, lines, is_plain
+
+
+def _lines(path: str) -> list[str]:
+    """In JSON and YAML, a line for each value, with the keys above it."""
+    if not path.lower().endswith(_NESTED):
+        return read_lines(path)
+    if path.lower().endswith(".json"):
+        content = [] if is_coco(path) else read_json(path)
+    else:
+        content = read_yaml(Path(path), as_text=True)
+    lines, pending = [], list[tuple[str, Any]]([("", content)])
+    while pending and not (isinstance(content, dict) and "names" in content):
+        keys, value = pending.pop()
+        if isinstance(value, list):
+            pending += ((keys, item) for item in value[::-1])
+        elif not isinstance(value, dict):
+            lines.append(f"{keys}{value}")
+        elif isinstance(value.get("split"), str):
+            lines.append("\t".join(x for x in value.values() if isinstance(x, str)))
+        else:
+            pending += ((f"{key}\t", item) for key, item in reversed(value.items()))
+    return lines
+
+
+def _read_line(line: str, find: Callable[[str], str]) -> list[str]:
+    """Try the whole line, then its columns, then its words. Only the last may not hold spaces."""
+    ends = list(_IMAGE.finditer(line))
+    attempts = [[line], re.split(r"[,;|\t]", line), re.split(r"[\s,;|]+", line)]
+    attempts.insert(2, [line[: end.end()] for end in ends[:1]])
+    for fields in attempts[:1] if line.startswith("#") else attempts:
+        found = {}
+        for field in (field.strip(" \"'") for field in fields):
+            # Further images are in the split too, unless they are of another type, as masks are.
+            if not ends or (_IMAGE.findall(field) == [ends[0][0]] and field.endswith(ends[0][0])):
+                with suppress(Missing):
+                    found[find(re.sub(r"\.(xml|txt|json)$", "", field))] = field
+        if len(found) > 1 and not ends:
+            raise ValueError(f"{line!r:.200} could name {' or '.join(found)}")
+        if found:
+            return list(found)
+    return [find(line)]

@@ -1,0 +1,103 @@
+import json
+
+import pytest
+
+from cauvis_lit.errors import UserError
+from tests.data.exports import TRAIN, VAL, coco, export, put, read, said, voc, yolo
+
+TEST = {"g h": VAL["e"], "p7": VAL["f"]}
+SPLITS = {"train": TRAIN, "val": VAL, "test": TEST}
+ALL = TRAIN | VAL | TEST
+WRITERS = {
+    "voc": lambda: voc("d/JPEGImages", "d/Annotations", ALL),
+    "coco": lambda: coco("d/JPEGImages", "d/result.json", ALL),
+    "yolo": lambda: (yolo("d/JPEGImages", "d/labels", ALL), put("d/classes.txt", "dog\ncat")),
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "file", "header", "line"),
+    [
+        ("voc", "{}.txt", "", "./JPEGImages/{0}.jpg ./Annotations/{0}.xml"),
+        ("voc", "ImageSets/Main/{}.txt", "# made today\n", "{0}.jpg\t{0}.xml"),
+        ("voc", "splits/{}_list.lst", "", "Annotations/{0}.xml"),
+        ("coco", "{}.txt", "", "{0}"),
+        ("coco", "{}_labels.csv", "filename,x1,y1\n", '"{0}.jpg",3,4'),
+        ("yolo", "ImageSets/Main/{}.txt", "", "{0}"),
+        ("yolo", "lists/2007_{}.txt", "", "C:\\my data\\{0}.jpg 1,2,30,40,0"),
+        ("yolo", "{}.csv", ";id\n", "0;{0}"),
+    ],
+)
+def test_lists_in_any_form_beside_any_format(kind, file, header, line):
+    WRITERS[kind]()
+    for name, labels in SPLITS.items():
+        put(f"d/{file.format(name)}", header + "\n".join(map(line.format, labels)))
+    assert read() == SPLITS
+
+
+ROWS = [(f"{image}.jpg", split) for split, labels in SPLITS.items() for image in labels]
+
+
+@pytest.mark.parametrize(
+    ("file", "text"),
+    [
+        ("metadata.csv", "image,split\n" + "\n".join(map(",".join, ROWS))),
+        (
+            "train_test_split.json",
+            json.dumps({k: list(v) for k, v in SPLITS.items()} | {"seed": 1}),
+        ),
+        ("splits.json", json.dumps([{"file": image, "split": split} for image, split in ROWS])),
+        ("split.yaml", "\n".join(map(": ".join, ROWS))),
+    ],
+    ids=range(4),
+)
+def test_one_file_for_all_splits(file, text):
+    WRITERS["voc"]()
+    put(f"d/{file}", text)
+    assert read() == SPLITS
+
+
+@pytest.mark.parametrize(
+    ("kind", "file"), [("voc", "ImageSets/Main/test"), ("yolo", "test"), ("coco", "holdout")]
+)
+def test_a_lone_test_list_leaves_the_rest_for_training(kind, file):
+    WRITERS[kind]()
+    put(f"d/{file}.txt", "g h.jpg\np7.jpg")
+    train, val, test = read().values()
+    assert (train | val, test) == (TRAIN | VAL, TEST)
+
+
+def test_listed_test_images_leave_the_training_folder():
+    export("yolo", "d", train=TRAIN | TEST, valid=VAL)
+    put("d/test.txt", "g h.jpg,p7.jpg")
+    put("d/train.txt", "b.jpg")
+    assert read() == SPLITS
+    assert "train.txt: not used, as the labels have a train split" in said()
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "cause"),
+    [
+        ("test.txt", "6\n7", "'7' is not understood"),
+        ("split.txt", "[train]\nb\nc\nd\n[test]\ne\nf", "not understood"),
+        ("splits.json", '{"train": [0, 1], "test": [2]}', "not understood"),
+        ("test.txt", "e.jpg\nx.jpg", "there is no image 'x.jpg'"),
+        ("test.txt", "e f", "could name"),
+        ("test.txt", "e".encode("utf-16"), "not UTF-8"),
+    ],
+)
+def test_a_list_that_is_not_understood_is_refused(file, text, cause):
+    WRITERS["coco"]()
+    put(f"d/{file}", text + "\np7" if cause == "could name" else text)
+    with pytest.raises(UserError, match=f"{file}: .*{cause}"):
+        read()
+
+
+def test_other_files_with_such_names_are_no_lists():
+    WRITERS["voc"]()
+    before = read()
+    put("d/train_log.txt", "epoch 1\ncaf\xe9".encode("latin-1"))
+    put("d/val_scores.json", '{"map": 0.5}')
+    put("d/train.yaml", "lr: 0.1\nepochs: 3")
+    put("d/objects.csv", "image,class\nb.jpg,train")
+    assert read() == before

@@ -11,7 +11,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 from torch.utils.data import DataLoader, Dataset
 
 from cauvis_lit.data.any_format import AnyFormat
-from cauvis_lit.data.labels import fold
+from cauvis_lit.data.class_names import normalise
 from cauvis_lit.data.loaders import ImageBatches, TrainingSteps, default_workers, make_loader
 from cauvis_lit.data.sampler import EpochPlan, Share, deal_batches
 from cauvis_lit.data.split import Reader, Split
@@ -219,7 +219,7 @@ class DetectionData(lightning.LightningDataModule):
 
 def _class_list(given: list[str | int] | str) -> list[str]:
     names = [str(name).strip() for name in ([given] if isinstance(given, str) else given)]
-    if not names or not all(names) or len(set(map(fold, names))) < len(names):
+    if not names or not all(names) or len(set(map(normalise, names))) < len(names):
         raise UserError(f"data.classes: {names} must name each class once")
     # The parser puts the whole list in the place of an item that YAML reads as no text.
     if any(name.startswith("[") and "," in name for name in names):

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from cauvis_lit.data.class_names import match_classes
 from cauvis_lit.data.coco import read_ids
-from cauvis_lit.data.labels import fold
 from cauvis_lit.errors import UserError
 
 
@@ -23,8 +23,9 @@ class CocoResults:
             return
         images, categories = read_ids(str(labels))
         self.images = _match_files(names, images, labels)
-        by_name = {fold(name): number for name, number in categories}
-        self.categories = {name: by_name[fold(name)] for name in classes if fold(name) in by_name}
+        indices = match_classes(classes, [name for name, _ in categories])
+        matches = zip(classes, indices, strict=True)
+        self.categories = {name: categories[index][1] for name, index in matches if index >= 0}
         if not self.categories:
             raise UserError(f"{labels}: has none of the classes {', '.join(classes)}")
 

@@ -1,5 +1,6 @@
 """Splits a data set into train and val, and recognises that split later."""
 
+import filecmp
 import hashlib
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -44,21 +45,30 @@ def hold_out(labels: Labels, share: float, seed: int, seen: SeenImages) -> np.nd
     available = was_val.sum() + share * (~was_val & ~was_trained).sum()
     wanted = max(1, round(min(share * len(images), available)))
 
+    boxes = np.bincount(labels.truth.images, minlength=len(images))
+    boxes = boxes / (boxes.mean() or 1)  # In average images' worth.
     ranks = [(not old, _digest(seed, name)) for old, name in zip(was_val, names, strict=True)]
     first: dict[str, int] = {}
-    pairs = [
+    augmented = [
         (first.setdefault(name, index), index)
         for index, name in enumerate(names)
         if ".rf." in images[index]  # Roboflow's augmentations of one photograph.
-    ] + similar_pairs(images)
+    ]
+    pairs = similar_pairs(images)
+    # Where a fixed camera makes most images look alike, only their boxes tell scenes apart.
+    if 2 * len(alike := set(max(_groups(len(images), pairs, len(images)), key=len))) > len(images):
+        pairs = [(a, b) for a, b in pairs if a not in alike or _is_same_scene(labels, a, b)]
+    pairs = augmented + pairs
     for barred, links, largest in (
         (trained >= NEAR, pairs, len(images)),
         (was_trained, [(a, b) for a, b in pairs if not was_trained[a] | was_trained[b]], wanted),
     ):
-        groups = [
-            group for group in _groups(len(images), links, largest) if not barred[group].any()
-        ]
-        held = _choose(sorted(groups, key=lambda group: ranks[group[0]]), labels, wanted)
+        groups = [x for x in _groups(len(images), links, largest) if not barred[x].any()]
+        groups.sort(key=lambda group: ranks[group[0]])
+        held = _choose(groups, labels, wanted)
+        if boxes[held].sum() < wanted / 2:  # Too few to score on, so a fuller group goes first.
+            fuller = [x for x in groups if len(x) <= boxes[x].sum() <= max(wanted, boxes.max())]
+            held = _choose(fuller[:1] + groups, labels, wanted)
         if held.sum() >= wanted / 4:
             return held
     return np.arange(len(images)) == min(np.flatnonzero(~was_trained), key=ranks.__getitem__)
@@ -101,19 +111,35 @@ def _groups(count: int, pairs: Iterable[tuple[int, int]], largest: int) -> list[
     return [sorted(group) for group in sets.subsets()]
 
 
+def _is_same_scene(labels: Labels, *pair: int) -> bool:
+    """Whether they are one file, or half the boxes of each overlap their like in the other."""
+    if filecmp.cmp(labels.images[pair[0]], labels.images[pair[1]], shallow=False):
+        return True
+    truth = labels.truth
+    a, b = (truth.take(slice(*np.searchsorted(truth.images, [i, i + 1]))) for i in pair)
+    first, second = (
+        a.boxes[:, None] / np.tile(labels.sizes[pair[0]], 2),
+        b.boxes / np.tile(labels.sizes[pair[1]], 2),
+    )
+    shared = np.minimum(first[..., 2:], second[:, 2:]) - np.maximum(first[..., :2], second[:, :2])
+    sides = np.maximum(first[..., 2:] - first[..., :2], second[:, 2:] - second[:, :2])
+    touch = (3 * shared > sides).all(2) & (a.labels[:, None] == b.labels)
+    return all(2 * touch.any(axis).sum() >= touch.shape[1 - axis] for axis in (0, 1))
+
+
 def _choose(groups: list[list[int]], labels: Labels, wanted: int) -> np.ndarray:
-    """Take the groups that come closer to the wanted count, but never a class's last boxes."""
+    """Take groups in order until the count is about right, but never a class's last boxes."""
     truth = labels.truth.take(~labels.truth.difficult)
     classes = np.split(truth.labels, np.searchsorted(truth.images, range(1, len(labels))))
     remaining, held = np.bincount(truth.labels), np.zeros(len(labels), bool)
-    # A group with boxes goes first, so that there is something to score.
-    with_boxes = [group for group in groups if any(len(classes[index]) for index in group)]
-    count, smallest = 0, min(map(len, groups), default=0)
-    for group in with_boxes[:1] + groups:
-        # Where all groups are large, one of up to half the images is better than none.
-        limit = 2 * (wanted - count) - 1
-        if not count and len(group) == smallest:
-            limit = max(limit, len(labels) // 2)
+    count = 0
+    for position, group in enumerate(groups + sorted(groups, key=len)):
+        limit = 1.25 * wanted - count
+        # Making up the exact count would favour stray frames, which are the likeliest to leak.
+        if count >= (wanted if len(group) <= limit else 0.75 * wanted):
+            break
+        if position >= len(groups) and count < wanted / 4:
+            limit = max(limit, len(labels) / 2)  # Only large ones are left, so take the smallest.
         if held[group[0]] or len(group) > limit or count + len(group) == len(labels):
             continue
         kinds, boxes = np.unique(np.concatenate([classes[i] for i in group]), return_counts=True)

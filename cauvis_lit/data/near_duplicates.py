@@ -18,7 +18,7 @@ NEAR = 0.6
 """The least similarity of near-duplicates. Unrelated road photographs stay under 0.5."""
 
 _SIDE, _FREQUENCIES = 32, 16
-_OVERLAP = 0.3  # The least phase correlation of two frames whose names follow each other.
+_NEIGHBOURS = 0.3  # Enough similarity, or phase correlation, for names that follow each other.
 _BLOCK, _TREES = 512, 32
 _WINDOW = np.outer(np.hanning(_SIDE), np.hanning(_SIDE))
 
@@ -57,8 +57,9 @@ def similar_pairs(images: Sequence[str]) -> list[tuple[int, int]]:
     thumbnails = _thumbnails(images)
     order = sorted(range(len(images)), key=lambda index: _natural_key(images[index]))
     for a, b in (pair for gap in (1, 2) for pair in zip(order, order[gap:], strict=False)):
-        if _phase_correlation(thumbnails[a], thumbnails[b]) >= _OVERLAP:
-            pairs[a, b] = _similarity(signs[[a]], signs[[b]]).item()
+        hashed = _similarity(signs[[a]], signs[[b]]).item()
+        if max(hashed, _phase_correlation(thumbnails[a], thumbnails[b])) >= _NEIGHBOURS:
+            pairs[a, b] = hashed
     return sorted(pairs, key=lambda pair: -pairs[pair])
 
 

@@ -57,7 +57,7 @@ def test_no_clip_is_on_both_sides(change):
 
 
 @pytest.mark.parametrize(
-    ("lengths", "held"), [([10, 10], 10), ([30, 1, 1, 1], 3), ([14, 2, 2, 2], 4)]
+    ("lengths", "held"), [([10, 10], 10), ([30, 1, 1, 1], 3), ([14, 2, 2, 2], 4), ([12, 12, 1], 13)]
 )
 def test_few_or_unequal_clips_stay_whole(lengths, held):
     for clip, length in enumerate(lengths):
@@ -74,6 +74,22 @@ def test_a_single_clip_is_cut_between_frames_and_the_overlap_is_reported():
     assert 4 <= len(held) <= 8
     assert (np.diff(held) > 1).sum() <= 2
     assert SHARED in "".join(remarks(load(), training=True))
+
+
+def test_a_fixed_cameras_scenes_are_told_apart_by_their_boxes():
+    for number in range(20):
+        write("d", number, frame(number // 18, number, pan=0))
+        put(f"d/{number}.txt", f"0 {0.05 + number // 2 / 10} 0.5 0.05 0.05")
+    held = [int(name) // 2 for name in read()["val"]]
+    assert list(Counter(held).values()) == [2, 2]
+
+
+def test_val_has_boxes_to_score():
+    for number in range(10):
+        write("d", number, frame(number, 0))
+        if number > 1:
+            put(f"d/{number}.txt", "")
+    assert all(any(read(seed=seed)["val"].values()) for seed in range(4))
 
 
 def test_the_only_clip_of_a_class_is_trained_on():

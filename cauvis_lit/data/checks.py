@@ -31,7 +31,11 @@ def remarks(data: DetectionData, training: bool, trained_on: SeenImages | None =
     if trained_on:
         reported = {problem.file for problem in problems if problem.kind == SHARED}
         problems += (
-            Problem(SHARED, image, f"in {domain}; the checkpoint was trained on it or its like")
+            Problem(
+                SHARED,
+                image,
+                f"the checkpoint was trained on this image of {domain}, or a like one",
+            )
             for domain, image, _ in _near_duplicates(data.domains, trained_on.trained)
             if image not in reported
         )
@@ -76,7 +80,7 @@ def quick_problems(
             problems.append(Problem.remark(name, text))
         trained, scored = split.paths(), dict(list(splits.items())[1:])
         problems += (
-            Problem(SHARED, image, f"in {domain}; it looks like {trained[index]}")
+            Problem(SHARED, image, f"this image of {domain} looks like {trained[index]}")
             for domain, image, index in _near_duplicates(scored, perceptual_hashes(trained))
         )
     return problems

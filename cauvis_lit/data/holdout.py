@@ -56,7 +56,8 @@ def hold_out(labels: Labels, share: float, seed: int, seen: SeenImages) -> np.nd
     ]
     pairs = similar_pairs(images)
     # Where a fixed camera makes most images look alike, only their boxes tell scenes apart.
-    if 2 * len(alike := set(max(_groups(len(images), pairs, len(images)), key=len))) > len(images):
+    biggest = max(_groups(len(images), pairs, len(images)), key=len)
+    if 2 * len(alike := set(biggest)) > len(images):
         pairs = [(a, b) for a, b in pairs if a not in alike or _is_same_scene(labels, a, b)]
     pairs = augmented + pairs
     for barred, links, largest in (
@@ -65,10 +66,12 @@ def hold_out(labels: Labels, share: float, seed: int, seen: SeenImages) -> np.nd
     ):
         groups = [x for x in _groups(len(images), links, largest) if not barred[x].any()]
         groups.sort(key=lambda group: ranks[group[0]])
-        held = _choose(groups, labels, wanted)
-        if boxes[held].sum() < wanted / 2:  # Too few to score on, so a fuller group goes first.
-            fuller = [x for x in groups if len(x) <= boxes[x].sum() <= max(wanted, boxes.max())]
-            held = _choose(fuller[:1] + groups, labels, wanted)
+        # If val has too few boxes to score on, fuller groups go first.
+        fuller = [x for x in groups if len(x) <= boxes[x].sum() <= max(wanted, boxes.max())]
+        for favoured in ([], fuller[:1], fuller):
+            held = _choose(favoured + groups, labels, wanted)
+            if boxes[held].sum() >= wanted / 2:
+                break
         if held.sum() >= wanted / 4:
             return held
     return np.arange(len(images)) == min(np.flatnonzero(~was_trained), key=ranks.__getitem__)

@@ -15,7 +15,7 @@ from cauvis_lit.data.images import measure_image, read_image
 from cauvis_lit.errors import UserError
 
 NEAR = 0.6
-"""The least similarity of near-duplicates. Unrelated road photographs stay under 0.5."""
+"""The least similarity of near-duplicates. Unrelated road photographs reach about 0.5."""
 
 _SIDE, _FREQUENCIES = 32, 16
 _NEIGHBOURS = 0.3  # Enough similarity, or phase correlation, for names that follow each other.

@@ -1,5 +1,6 @@
 """Reads lists of a split's images, such as train.txt, beside labels of any format."""
 
+import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -13,12 +14,24 @@ from cauvis_lit.data.images import IMAGE_SUFFIXES
 from cauvis_lit.data.labels import Entry, with_errors
 from cauvis_lit.data.parsing import read_json, read_lines, read_opening
 from cauvis_lit.data.problems import ERROR, Problem
-from cauvis_lit.data.tree import REST, UNLISTED, Missing, Part, Tree, parent, role_of, subset
+from cauvis_lit.data.tree import (
+    REST,
+    UNLISTED,
+    Missing,
+    Part,
+    Tree,
+    folder_role,
+    parent,
+    role_of,
+    subset,
+)
 from cauvis_lit.data.yolo_labels import is_label_file
 from cauvis_lit.errors import UserError
 from cauvis_lit.yaml_files import read_yaml
 
-_TEXT, _NESTED = (".txt", ".csv", ".tsv", ".list", ".lst"), (".json", ".yaml", ".yml")
+_TEXT, _NESTED = ("", ".txt", ".csv", ".tsv", ".list", ".lst"), (".json", ".yaml", ".yml")
+_BINARY = ".xlsx", ".xls", ".pkl", ".npy", ".npz", ".mat"
+_WAY_OUT = "Write lists such as test.txt with an image's name on each line, or move this file away."
 _IMAGE = re.compile(f"(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))})(?![^\\s,;|\"'])", re.I)
 _HEADER = re.compile(r"\b(image|img|file|name|path|id|photo|frame)[a-z_]*(?![\w./-])", re.I)
 _COLUMN = re.compile(rb"[^\n]*\b(split|subset|set|partition|phase)\b", re.I)
@@ -34,8 +47,8 @@ def read_list(
         try:
             yield from _read_line(line, find)
         except ValueError as error:
-            is_header = not number and _HEADER.search(line) and not _IMAGE.search(line)
-            if not (is_header or line.startswith("#")):
+            is_header = number < 2 and _HEADER.search(line) and not _IMAGE.search(line)
+            if not (is_header or re.match(r"#|sep=|[\s,;]*$", line)):
                 yield Problem(ERROR, path, str(error))
 
 
@@ -50,24 +63,28 @@ def is_class_list(tree: Tree, file: str) -> bool:
 
 def apply_lists(tree: Tree, parts: list[Part], problems: list[Problem]) -> list[Part]:
     """Follow the lists that the format has not read. Their images leave the training split."""
-    roles, lists = {role_of(part.name) for part in parts}, []
+    roles, lists = {role_of(part.name) for part in parts} - {None}, []
     for name, file, lines, is_certain in _find_lists(tree):
         path, role = tree.path(file), role_of(name)
         find = partial(tree.image, homes=[parent(file)], role=role)
-        misses = [x for x in read_list(path, lines[:20], find) if isinstance(x, Problem)]
-        if not is_certain and 2 * len(misses) >= len(lines[:20]):
+        hits = sum(isinstance(item, str) for item in read_list(path, lines[:20], find))
+        if not is_certain and 2 * hits < len(lines[:20]):
             continue
-        if role and role in roles:
-            problems.append(Problem.remark(path, f"not used, as the labels have a {role} split"))
+        is_split = role or _HELD_OUT.search(name)
+        if role in roles if is_split else len(roles) > 1:
+            problems.append(Problem.remark(path, "not used, as the labels have their own splits"))
             continue
         items = [tree.path(x) if isinstance(x, str) else x for x in read_list(path, lines, find)]
         names_images = any(isinstance(item, str) for item in items) or _IMAGE.search(lines[-1])
-        if not (names_images and (role or _HELD_OUT.search(name))):
-            raise UserError(
-                f"{path}: it seems to list splits, but {lines[-1]!r:.80} is not understood. Write "
-                "lists such as test.txt with an image's name on each line, or move this file away."
-            )
+        if not (is_split and names_images):
+            cause = f"it seems to list splits, but {lines[-1]!r:.80} is not understood"
+            raise UserError(f"{path}: {cause}. {_WAY_OUT}")
         lists.append((name, path, items))
+    for file in () if roles or lists else tree.files(*_BINARY):
+        if "split" in (name := Path(file).stem.lower()) or subset(name):
+            raise UserError(
+                f"{tree.path(file)}: it seems to list splits, but is no text. {_WAY_OUT}"
+            )
     parts = _reassign(parts, lists, problems) if lists else parts
     rest = [item for part in parts if part.name == REST for item in part.items]
     parts = [part for part in parts if part.name != REST]
@@ -95,12 +112,17 @@ def _reassign(
         kind = "listed images without labels, left out"
         found = (entries.get(x) or Problem(kind, x) if isinstance(x, str) else x for x in items)
         result.append(Part(name, path, iter(list(found))))
-    has_training = any(role_of(part.name) in _TRAINING for part in parts)
+    trained = {
+        item.image
+        for part, content in zip(parts, contents, strict=True)
+        for item in content
+        if isinstance(item, Entry) and role_of(part.name) in _TRAINING
+    }
     for (name, source, _), content in zip(parts, contents, strict=True):
         own = [item for item in content if isinstance(item, Entry)]
         others = [item for item in content if isinstance(item, Problem)]
-        is_pool = name == REST or not (role_of(name) or has_training)
-        if role_of(name) in _TRAINING:
+        is_pool = name == REST or not (role_of(name) or trained)
+        if all(entry.image in trained for entry in own):  # Also a val that repeats train.
             content = [*([x for x in own if x.image not in held] or own), *others]
         elif is_pool and any(entry.image in listed for entry in own):
             name, content = REST, [x for x in own if x.image not in listed]
@@ -115,15 +137,23 @@ def _find_lists(tree: Tree) -> Iterator[tuple[str, str, list[str], bool]]:
     test.txt is, and test_log.txt may be. A table or a JSON file can hold several lists.
     """
     for file in tree.files(*_TEXT, *_NESTED):
-        path, (name, _, suffix) = tree.path(file), file[len(parent(file)) :].lower().rpartition(".")
-        is_named = role_of(name) or "split" in name or _HELD_OUT.search(name)
-        if not (is_named or (suffix in ("csv", "tsv") and _COLUMN.match(read_opening(path, 999)))):
+        path, (name, suffix) = tree.path(file), os.path.splitext(file[len(parent(file)) :].lower())  # noqa: PTH122
+        name = re.sub("(?<=[a-z])(?=list|file|image|img|ids|name)", "_", name)  # As in testlist.
+        in_folder = suffix in (".txt", ".csv") and folder_role(file)
+        is_named = role_of(name) or "split" in name or _HELD_OUT.search(name) or in_folder
+        if not (
+            is_named or (suffix in (".csv", ".tsv") and _COLUMN.match(read_opening(path, 999)))
+        ):
             continue
-        if path in tree.lists_read or tree.has_image(file) or is_label_file(path):
+        if (
+            path in tree.lists_read
+            or tree.has_image(file)
+            or (name not in (*_TRAINING, "val", "test") and is_label_file(path))
+        ):
             continue
         if re.search(r"ImageSets/(?!Main/)[^/]+/", file, re.I) or is_class_list(tree, file):
             continue
-        is_plain = bool(subset(name)) and f".{suffix}" in _TEXT
+        is_plain = bool(subset(name)) and suffix in _TEXT and not re.search(r"\d", name)
         try:
             lines, by_role = _lines(path), defaultdict(list)
         except UserError:
@@ -132,13 +162,14 @@ def _find_lists(tree: Tree) -> Iterator[tuple[str, str, list[str], bool]]:
             continue
         for line in lines:
             # Fields without digits only, since images have names such as train_7.
-            fields = re.split(r"[\s,;|\"':]+", line.lower())
-            if roles := [x for x in fields if re.fullmatch("[a-z_]+", x) and subset(x)]:
-                by_role[roles[-1]].append(line)
-        is_table = len(by_role) > bool(role_of(name))
-        if is_table and 2 * sum(map(len, by_role.values())) > len(lines):
+            words = filter(re.compile("[a-z_]+").fullmatch, re.split(r"[\s,;|\"':]+", line.lower()))
+            roles = [word for word in words if subset(word) or _HELD_OUT.fullmatch(word)]
+            by_role[roles[-1] if roles else ""].append(line)
+        unassigned = by_role.pop("", [])
+        if len(by_role) > bool(role_of(name)) and 2 * len(unassigned) < len(lines):
             is_certain = "split" in name or not is_named
             yield from ((parent(file) + role, file, x, is_certain) for role, x in by_role.items())
+            yield from (("", file, [line], False) for line in unassigned)
         elif lines and is_named:
             yield parent(file) + name, file, lines, is_plain
 

@@ -161,7 +161,9 @@ class Tree:
                     if (real := Path(entry.path).resolve()) not in barred:
                         self._walk(f"{folder}{entry.name}/", barred | {real})
                 elif entry.is_file() or entry.is_symlink():  # A broken link gets its error later.
-                    suffix = entry.name[entry.name.rfind(".") :].lower()
+                    suffix = (
+                        entry.name[entry.name.rfind(".") :].lower() if "." in entry.name else ""
+                    )
                     self._by_suffix[suffix].append(folder + entry.name)
         except OSError as error:
             raise UserError(f"{error.filename}: {error.strerror}") from error

@@ -19,6 +19,7 @@ from cauvis_lit.data.tree import (
     Part,
     Tree,
     endings,
+    folder_role,
     group_by_folder,
     parent,
     place,
@@ -66,7 +67,7 @@ class _Export:
                     problems.append(Problem.remark(tree.path(source), text))
         folders, parts_named = set(map(parent, self.labels)), bool(parts)
         rest = [image for image in tree.images if image not in listed and parent(image) in folders]
-        for name, images in group_by_folder(rest).items():
+        for name, images in self._by_folder(rest).items():
             if not parts_named or role_of(name) not in {None, *named}:
                 parts.append(Part(name, tree.path(parent(images[0])), self._read(images)))
             elif role_of(name) in (None, "train"):
@@ -79,6 +80,15 @@ class _Export:
             text = "no data.yaml, classes.txt or obj.names names the classes, so their numbers do"
             problems.append(Problem.remark(tree.root, text))
         return parts
+
+    def _by_folder(self, images: list[str]) -> dict[str, list[str]]:
+        """Where all images share a folder, the folders of their labels may name the splits."""
+        image_of = {self.labels[image][0]: image for image in images if image in self.labels}
+        if any(map(folder_role, images)) or len(set(map(folder_role, image_of))) < 2:
+            return group_by_folder(images)
+        return {
+            name: [image_of[x] for x in some] for name, some in group_by_folder(image_of).items()
+        }
 
     def _named(self) -> Iterator[tuple[str, str, list[str]]]:
         """Each split's name, the file that names it, and its folders or lists."""

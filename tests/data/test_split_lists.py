@@ -21,7 +21,9 @@ WRITERS = {
         ("voc", "{}.txt", "", "./JPEGImages/{0}.jpg ./Annotations/{0}.xml"),
         ("voc", "ImageSets/Main/{}.txt", "# made today\n", "{0}.jpg\t{0}.xml"),
         ("voc", "splits/{}_list.lst", "", "Annotations/{0}.xml"),
-        ("coco", "{}.txt", "", "{0}"),
+        ("voc", "splits/{}/ids.txt", "", "{0}"),
+        ("voc", "{}Files.txt", "", "{0}"),
+        ("coco", "{}", "", "{0}"),
         ("coco", "{}_labels.csv", "filename,x1,y1\n", '"{0}.jpg",3,4'),
         ("yolo", "ImageSets/Main/{}.txt", "", "{0}"),
         ("yolo", "lists/2007_{}.txt", "", "C:\\my data\\{0}.jpg 1,2,30,40,0"),
@@ -72,7 +74,15 @@ def test_listed_test_images_leave_the_training_folder():
     put("d/test.txt", "g h.jpg,p7.jpg")
     put("d/train.txt", "b.jpg")
     assert read() == SPLITS
-    assert "train.txt: not used, as the labels have a train split" in said()
+    assert "train.txt: not used, as the labels have their own splits" in said()
+
+
+def test_listed_test_images_leave_a_val_that_repeats_train():
+    WRITERS["yolo"]()
+    put("d/data.yaml", "train: JPEGImages\nval: JPEGImages\nnames: [dog, cat]")
+    put("d/autosplit_test.txt", "g h.jpg\np7.jpg")
+    train, val, test = read().values()
+    assert (len(train) + len(val), test) == (6, TEST)
 
 
 @pytest.mark.parametrize(
@@ -82,6 +92,9 @@ def test_listed_test_images_leave_the_training_folder():
         ("split.txt", "[train]\nb\nc\nd\n[test]\ne\nf", "not understood"),
         ("splits.json", '{"train": [0, 1], "test": [2]}', "not understood"),
         ("test.txt", "e.jpg\nx.jpg", "there is no image 'x.jpg'"),
+        ("splits.csv", "b,train\nc,train\ne,test\nf,tset", "'f,tset' is not understood"),
+        ("test.txt", "1,2,3,4,5", "not understood"),
+        ("splits.xlsx", "", "is no text"),
         ("test.txt", "e f", "could name"),
         ("test.txt", "e".encode("utf-16"), "not UTF-8"),
     ],

@@ -113,6 +113,9 @@ def test_cvats_labels_with_the_images_in_another_folder(folder):
         yolo(f"d/{folder.format(name)}", f"d/{own}", labels, f"d/{name}.txt", f"data/{own}/")
     put("d/obj.names", "\n".join(NAMES))
     assert read() == CLEAN
+    for name in ("train", "Validation"):
+        Path(f"d/{name}.txt").unlink()
+    assert read() == CLEAN
 
 
 def test_labels_in_a_folder_of_any_name_and_splits_without_class_names():

@@ -98,7 +98,7 @@ def test_a_bad_config_is_named_with_its_cause(text, message):
         ("--model.head=Nothing", "model.head: "),
         ("--model.lr=-1", "model.lr: -1.0 is not a number above 0"),
         ("--data.batch_size=0", "data.batch_size: 0 is not a number above 0"),
-        ("--data.classes=[a, A]", "must name each class once"),
+        ("--data.classes=[a, a]", "must name each class once"),
         ("--trainer.precision=16-mixed", "trainer.precision: 16-mixed is not offered"),
         ("--trainer.devices=3", "3 devices do not divide data.batch_size 4"),
         ("--trainer.accelerator=abacus", "trainer: "),

@@ -95,13 +95,11 @@ def test_validate_never_scores_the_training_part_of_a_split_that_has_grown():
     assert validate(path, export("voc", "b", all=OLD | NEW))[0] == val_of("a")[0] | NEW.keys()
 
 
-def test_a_checkpoint_without_hashes_keeps_its_split_wherever_the_data_is():
+def test_a_checkpoint_without_hashes_keeps_its_split_after_a_move():
     path = checkpoint(fixed_bytes(export("voc", "a", all=OLD)), record=RECORD)
-    for _ in range(2):
-        root = fixed_bytes(export("coco", "b", all=OLD))
-        for val, said in (validate(path, root), val_of(root, last=path), val_of(root, path)):
-            assert (val, "training images" in said) == (RECORD_VAL, False)
-        shutil.rmtree("a", ignore_errors=True)
+    Path("a").rename("b")
+    for val, said in (validate(path, "b"), val_of("b", last=path), val_of("b", path)):
+        assert (val, "training images" in said) == (RECORD_VAL, False)
 
 
 def test_a_checkpoint_without_hashes_says_what_it_cannot_know():

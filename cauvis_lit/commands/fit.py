@@ -33,6 +33,7 @@ from cauvis_lit.training.ranks import from_each_rank
 from cauvis_lit.training.run import Run, identity
 from cauvis_lit.training.saving import Saver
 from cauvis_lit.training.scoring import Scorer
+from cauvis_lit.training.seen_images import prepare_split, record_images
 from cauvis_lit.training.settings import Settings
 from cauvis_lit.training.transfer import start_from
 from cauvis_lit.watch import watch
@@ -53,6 +54,7 @@ def fit(settings: Settings) -> bool:
     run, data = Run.of(settings), settings.data()
     if identity_before := run.identity():
         settings.keep_choices_of(identity_before)
+    earlier = prepare_split(data, run.last, settings.as_dict()["start_from"])
     trainer, saver = _build(settings, run, data)
     launch(trainer)
     watch.resumes = True
@@ -75,7 +77,7 @@ def fit(settings: Settings) -> bool:
                 out.print(f"The run in {run.folder} is finished.")
             return first
 
-        for line in remarks(data, training=True) if first else ():
+        for line in remarks(data, training=True, trained_on=earlier) if first else ():
             err.print(line)
         module = restore_module(last, settings) if last else _first_module(settings, first)
         cache, before = run.folder / "compiled", state.get("compiled")
@@ -99,6 +101,7 @@ def fit(settings: Settings) -> bool:
             if remark := idle_devices(data.batch_size, trainer.world_size):
                 err.print(remark)
             run.write_config(settings)
+            saver.images = record_images(data, earlier)
             saver.run_log.rewind(step, state.get("log"))
             if last:
                 run.ensure_best(last)

@@ -4,13 +4,15 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
+from cauvis_lit.data.class_names import fold
 from cauvis_lit.data.images import IMAGE_SUFFIXES, UNSUPPORTED_SUFFIXES
-from cauvis_lit.data.labels import Entry, fold
+from cauvis_lit.data.labels import Entry
 from cauvis_lit.data.problems import Problem
 from cauvis_lit.errors import UserError
 from cauvis_lit.outputs import outputs_in
@@ -29,6 +31,8 @@ _YOLO_RUNS = re.compile(r"(.*/)?runs/(detect|segment|pose|obb|classify|[^/]+/exp
 
 ORPHANS = "label files without an image, left out"
 UNLISTED = "label files in no split, left out"
+REST = "unlisted"
+"""The name of a part that holds the labelled images which no list or key names."""
 
 
 class Part(NamedTuple):
@@ -51,6 +55,7 @@ class Tree:
         self._by_suffix: defaultdict[str, list[str]] = defaultdict(list)
         self._count, self._outputs = 0, set[str]()
         self.passed_over: list[Problem] = []
+        self.lists_read: set[str] = set()  # The split lists that a format has read itself.
         self._walk("", {root.resolve(), *(folder.resolve() for folder in skipped)})
         self.images = self.files(*IMAGE_SUFFIXES)
         for file in self.files(*UNSUPPORTED_SUFFIXES):
@@ -68,6 +73,21 @@ class Tree:
 
     def path(self, file: str) -> str:
         return self._prefix + file
+
+    def has_image(self, label: str) -> bool:
+        """Whether an image of its name is at a label file's place."""
+        return without_image_suffix(key := place(stem(label))) in self._at or key in self._at
+
+    def image_named_by(self, label: str, stated: str) -> str:
+        """By the label file's own name first, as a stated one goes stale when files are renamed."""
+        try:
+            return self.image_of(label)
+        except ValueError:
+            with suppress(ValueError):
+                image = self.image(stated.strip(), [parent(label)], folder_role(label))
+                if place(stem(image)) + label[label.rfind(".") :].lower() not in self._label_places:
+                    return image
+            raise
 
     def image_of(self, label: str, search: bool = True) -> str:
         """The image at a label file's place or, if no image is there at all, of its name."""
@@ -110,6 +130,10 @@ class Tree:
                 index[end] += images
         return index
 
+    @cached_property
+    def _label_places(self) -> set[str]:
+        return set(map(place, self.files(".xml", ".json")))
+
     def _walk(self, folder: str, barred: set[Path]) -> None:
         """Through links, but not into a folder that this one lies in."""
         if _YOLO_RUNS.fullmatch(folder):
@@ -135,7 +159,9 @@ class Tree:
                     if without_image_suffix(entry.name) != entry.name:
                         self.passed_over.append(Problem("our own pictures, left out", entry.path))
                 elif entry.is_file() or entry.is_symlink():  # A broken link gets its error later.
-                    suffix = entry.name[entry.name.rfind(".") :].lower()
+                    suffix = (
+                        entry.name[entry.name.rfind(".") :].lower() if "." in entry.name else ""
+                    )
                     self._by_suffix[suffix].append(folder + entry.name)
         except OSError as error:
             raise UserError(f"{error.filename}: {error.strerror}") from error

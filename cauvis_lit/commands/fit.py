@@ -12,6 +12,7 @@ from cauvis_lit.commands.validate import score_all
 from cauvis_lit.console import err, out
 from cauvis_lit.data import DetectionData
 from cauvis_lit.data.checks import remarks
+from cauvis_lit.data.holdout import SeenImages
 from cauvis_lit.data.loaders import measure_range
 from cauvis_lit.data.sampler import idle_devices
 from cauvis_lit.errors import UserError, require_positive
@@ -52,9 +53,7 @@ def run(arguments: Namespace, overrides: list[str]) -> None:
 def fit(settings: Settings) -> bool:
     """Bring the run to its end, or raise `Stopped`. Returns whether this is the first rank."""
     run, data = Run.of(settings), settings.data()
-    if identity_before := run.identity():
-        settings.keep_choices_of(identity_before)
-    earlier = prepare_split(data, run.last, settings.as_dict()["start_from"])
+    earlier = _keep_choices(settings, run)
     trainer, saver = _build(settings, run, data)
     launch(trainer)
     watch.resumes = True
@@ -77,7 +76,9 @@ def fit(settings: Settings) -> bool:
                 out.print(f"The run in {run.folder} is finished.")
             return first
 
-        for line in remarks(data, training=True, trained_on=earlier) if first else ():
+        # Hashing every image again would keep a requeued job's cards waiting.
+        hashed = last.images if last and not trained else None
+        for line in remarks(data, True, earlier, overlaps=not hashed) if first else ():
             err.print(line)
         module = restore_module(last, settings) if last else _first_module(settings, first)
         cache, before = run.folder / "compiled", state.get("compiled")
@@ -101,7 +102,7 @@ def fit(settings: Settings) -> bool:
             if remark := idle_devices(data.batch_size, trainer.world_size):
                 err.print(remark)
             run.write_config(settings)
-            saver.images = record_images(data, earlier)
+            saver.images = hashed or record_images(data, earlier)
             saver.run_log.rewind(step, state.get("log"))
             if last:
                 run.ensure_best(last)
@@ -116,6 +117,14 @@ def fit(settings: Settings) -> bool:
         best.load_into(module.detector)
         score_all(trainer, module, saver.scorer, best, run.outputs, **_stamp(step, prints))
     return first
+
+
+def _keep_choices(settings: Settings, run: Run) -> SeenImages:
+    """Take a resumed run's precision, pass size and split. Returns what the weights have seen."""
+    last = Checkpoint.read(run.last) if run.last.exists() else None
+    if last and last.training:
+        settings.keep_choices_of(last.training["identity"])
+    return prepare_split(settings.data(), last, settings.as_dict()["start_from"])
 
 
 def _build(settings: Settings, run: Run, data: DetectionData) -> tuple[Trainer, Saver]:

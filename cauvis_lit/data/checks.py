@@ -19,16 +19,19 @@ SHARED = "scored images that are also training images, or near-duplicates of the
 _DECODED = 1000  # Of each split. The rest are judged by their two ends.
 
 
-def remarks(data: DetectionData, training: bool, trained_on: SeenImages | None = None) -> list[str]:
+def remarks(
+    data: DetectionData, training: bool, trained_on: SeenImages | None = None, overlaps: bool = True
+) -> list[str]:
     """The quick part of `check`, as lines to print. Errors in the data are raised.
 
     `trained_on` is what a checkpoint has seen, in which to look for the scored images too.
+    Without `overlaps` they are not looked for at all, and no image is read.
     """
     splits, name = dict(data.domains), training_name(data.domains)
     if training:
         splits = {name: data.training_split} | splits
-    problems = quick_problems(splits, data.classes, training)
-    if trained_on:
+    problems = quick_problems(splits, data.classes, training, overlaps)
+    if trained_on and overlaps:
         reported = {problem.file for problem in problems if problem.kind == SHARED}
         problems += (
             Problem(
@@ -61,7 +64,7 @@ def summary(problems: Iterable[Problem]) -> list[str]:
 
 
 def quick_problems(
-    splits: Mapping[str, Split], classes: list[str], training: bool
+    splits: Mapping[str, Split], classes: list[str], training: bool, overlaps: bool = True
 ) -> list[Problem]:
     """With `training`, the first split is the one that is trained on."""
     problems = [problem for split in splits.values() for problem in split.problems]
@@ -78,6 +81,7 @@ def quick_problems(
         if untaught := [kind for label, kind in enumerate(classes) if label not in taught]:
             text = f"there is no box to learn these classes from: {', '.join(untaught)}"
             problems.append(Problem.remark(name, text))
+    if training and overlaps:
         trained, scored = split.paths(), dict(list(splits.items())[1:])
         problems += (
             Problem(SHARED, image, f"this image of {domain} looks like {trained[index]}")

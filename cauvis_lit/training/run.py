@@ -5,7 +5,7 @@ import json
 import re
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -68,13 +68,6 @@ class Run:
         if checkpoint.training is None:
             raise UserError(f"{self.last}: it holds weights only, so no run can go on from it")
         return checkpoint
-
-    def identity(self) -> dict[str, Any] | None:
-        """That of the run which the folder holds, if any. The error comes when it is resumed."""
-        with suppress(UserError):
-            if training := Checkpoint.read(self.last).training:
-                return training["identity"]
-        return None
 
     def ensure_best(self, last: Checkpoint) -> None:
         """The first `best.ckpt` follows the first `last.ckpt`, so that no kill leaves it alone."""

@@ -18,11 +18,13 @@ from cauvis_lit.training.settings import Settings, flatten
 _STORED = "trained", "validated", "file_ids"
 
 
-def prepare_split(data: DetectionData, last: Path, start_from: str | None) -> SeenImages:
+def prepare_split(
+    data: DetectionData, last: Checkpoint | None, start_from: str | None
+) -> SeenImages:
     """A resumed run keeps its split, and a new one avoids what its first weights have seen."""
-    if last.exists():
-        keep_split(checkpoint := Checkpoint.read(last), data)
-        return trained_on(checkpoint, data) if checkpoint.images else SeenImages()
+    if last:
+        keep_split(last, data)
+        return trained_on(last, data) if last.images else SeenImages()
     if not start_from:
         return SeenImages()
     seen = trained_on(Checkpoint.read(Path(start_from).expanduser()), data)

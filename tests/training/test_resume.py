@@ -79,6 +79,15 @@ def test_a_last_step_within_an_epoch_is_scored_after_a_stop(data, cli, during_st
     assert_same_run(RUN, Path("unbroken"))
 
 
+def test_a_resumed_run_does_not_read_every_image_before_it_goes_on(data, cli, monkeypatch):
+    cli(*FIT, "--trainer.max_time=00:00:00:00", status=124)
+    hashes, read = Checkpoint.read(RUN / "last.ckpt").images, []
+    monkeypatch.setattr("cauvis_lit.data.near_duplicates._thumbnails", read.append)
+    cli(*FIT)
+    assert not read
+    assert Checkpoint.read(RUN / "last.ckpt").images["trained"].equal(hashes["trained"])
+
+
 def test_a_crash_loses_only_the_steps_since_the_timer_saved(trained, data, cli, during_step):
     during_step(6, crash)
     cli(*FIT, "--save_every_minutes=0", error="Crash")

@@ -41,7 +41,7 @@ def fixed_bytes(root):
 def checkpoint(root, start_from=None, record=None):
     """As `fit` writes it, but without weights. With a record, it has no hashes."""
     settings = Settings([str(TINY)], [*ANY, f"--data.root={root}"])
-    earlier = prepare_split(settings.data(), Path("none"), start_from)
+    earlier = prepare_split(settings.data(), None, start_from)
     values = {key: settings.as_dict()[key] for key in ("model", "data")}
     values["data"]["reader"]["init_args"]["divided"] = record
     hashes = None if record else record_images(settings.data(), earlier)
@@ -51,7 +51,9 @@ def checkpoint(root, start_from=None, record=None):
 
 def val_of(root, start_from=None, last="none", **options):
     data = load(root, **options)
-    seen = prepare_split(data, Path(last), start_from)
+    seen = prepare_split(
+        data, Checkpoint.read(Path(last)) if Path(last).exists() else None, start_from
+    )
     return set(contents(data, data.domains["val"])), "\n".join(remarks(data, True, seen))
 
 

@@ -48,6 +48,10 @@ class ResNet(Backbone):
             raise UserError(f"model.backbone.name: cannot use {name}: {error}") from error
         self.channels = self.resnet.feature_info.channels()  # type: ignore[operator, union-attr]
         self.resnet.requires_grad_(False)
+        for key, module in list(self.resnet.named_modules()):
+            stem = key == "maxpool" and type(module) is nn.MaxPool2d
+            if stem or (type(module) is nn.AvgPool2d and module.stride == 2 and module.ceil_mode):
+                self.resnet.set_submodule(key, _HalvingPool(module))
         for key, module in self.resnet.named_modules():
             late = key.startswith(("layer2", "layer3", "layer4"))
             if late and isinstance(module, nn.Conv1d | nn.Conv2d):
@@ -74,6 +78,25 @@ class ResNet(Backbone):
             raise UserError(f"{path}: not the weights of {name}: names or shapes differ") from error
         self.pretrained_hash, own = hash_weights(state), self.state_dict(keep_vars=True)
         self.borrowed = frozenset(key for key, tensor in own.items() if not tensor.requires_grad)
+
+
+class _HalvingPool(nn.Module):
+    """With its stride, torch 2.11 would export a pool for sizes of the example's parity alone."""
+
+    def __init__(self, pool: nn.Module) -> None:
+        super().__init__()
+        self.pool = pool
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not torch.compiler.is_exporting():
+            return self.pool(x)
+        if isinstance(self.pool, nn.MaxPool2d):  # The stem's.
+            pooled, first = F.max_pool2d(x, 3, stride=1, padding=1), 0
+        else:  # A shortcut's, in ResNet-D.
+            pooled, first = F.avg_pool2d(x, 2, stride=1, padding=1, count_include_pad=False), 1
+        for dim in (2, 3):
+            pooled = pooled.index_select(dim, first + 2 * torch.arange((x.shape[dim] + 1) // 2))
+        return pooled
 
 
 class _FrozenNorm(nn.BatchNorm2d):

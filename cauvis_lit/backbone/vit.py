@@ -80,7 +80,7 @@ class FrozenViT(Backbone):
         maps = []
         for number, block in enumerate(self.vit.blocks[: self.taps[-1] + 1]):
             cls, patches = block(x).split([1, patches.shape[1]], 1)
-            if adapt:
+            if adapt is not None:
                 patches = adapt(patches)
             if number in self.taps:
                 maps.append(patches.unflatten(1, self.grid).permute(0, 3, 1, 2))

@@ -1,6 +1,7 @@
 """`benchmark`: time a training step and inference on made-up images."""
 
 import json
+import math
 import statistics
 import sys
 import time
@@ -51,7 +52,10 @@ def run(arguments: Namespace, overrides: list[str]) -> None:
     compiled = speed.apply(module.detector, precision, device)
     if not arguments.batch_size:
         size_training_passes(module, data, device, dtype, graphs)
-    count = arguments.batch_size or min(data.device_batch_size, data.batch_size)
+    share = math.ceil(data.batch_size / fabric.world_size)  # No pass of `fit` is larger.
+    count = arguments.batch_size or (
+        min(data.device_batch_size, share) if data.automatic_passes else data.device_batch_size
+    )
     inputs = random_images(data, count)
     if device.type == "cuda":
         inputs = inputs._replace(images=inputs.images.pin_memory())

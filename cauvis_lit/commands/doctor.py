@@ -5,7 +5,7 @@ import math
 import os
 import time
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +17,8 @@ from cauvis_lit.doctor.isolation import Result, isolated
 from cauvis_lit.errors import UserError
 from cauvis_lit.training.settings import Settings
 
-_SECONDS = {"cpu": 100, "gpu": 455}  # After the imports. What does not fit in is skipped.
-_CHECK_SECONDS = 200  # A check that takes longer has hung.
+_SECONDS = {"cpu": 100, "gpu": 450}  # Timings and compiling that do not fit in are skipped.
+_CHECK_SECONDS = 150  # A check that takes longer has hung. Several ranks get three times as long.
 _GAIN = 1.05  # A smaller one may be noise.
 _ON_GPU_ONLY = "cuda_graphs", "tf32"
 
@@ -68,32 +68,29 @@ class _Doctor:
         ]
         on_one = [*on_all, f"--trainer.devices={1 if device.index is None else [device.index]}"]
         self.check("run", runs.train_and_resume, on_one, 1)
-        self.check("distributed", runs.distributed, on_all, ranks)
+        self.check("distributed", runs.distributed, on_all, ranks, limit=3 * _CHECK_SECONDS)
         self.check("rank_failure", runs.rank_failure, on_all, ranks)
         share = math.ceil(self.settings.data().batch_size / ranks)  # No pass is larger than this.
         self.time_options([*config, *on_one, f"--data.batch_size={share}"], device, precision)
 
     def time_options(self, flags: list[str], device: torch.device, precision: str) -> None:
-        """Each alone against the config's own settings, and then the winners together."""
+        """Each option against the config's own settings, and the winners together."""
         on_gpu = device.type == "cuda"
         flags = [*flags, f"--steps={10 if on_gpu else 2}", "--trainer.num_nodes=1"]
         rates = {"": self.rate("time_default", flags)}
-        names = ["checkpoint_activations", "kernels", *(_ON_GPU_ONLY if on_gpu else ()), "compile"]
-        for name in names:
-            if name == "compile":  # Last, since it is the slowest by far.
-                self.check(name, comparisons.option, name, device, precision)
-            flag = f"--speed.{name}={json.dumps(not getattr(self.speed, name))}"
-            if problem := self.obstacle(name):
-                self.note(f"time_{name}", {"status": "skipped", "detail": problem})
-            else:
-                rates[flag] = self.rate(f"time_{name}", [*flags, flag])
         default = rates[""] or math.inf
+        quick = "checkpoint_activations", "kernels", *(_ON_GPU_ONLY if on_gpu else ())
+        for name in quick:
+            self.time_option(name, flags, rates)
         winners = [flag for flag in rates if rates[flag] > _GAIN * default]
         if "--speed.cuda_graphs=true" in winners:  # They exclude each other.
             winners = [flag for flag in winners if "checkpoint_activations" not in flag]
         if len(winners) > 1:
             rates[" ".join(winners)] = self.rate("time_together", [*flags, *winners])
-        best = max(rates, key=rates.__getitem__) if winners else ""
+        # Compiling takes the longest by far, so it comes last, and on top of the best so far.
+        self.note("compile", self.in_time(comparisons.option, "compile", device, precision))
+        self.time_option("compile", flags, rates, _fastest(rates, default).split())
+        best = _fastest(rates, default)
         self.report["flags"] = best.split()
         if best:
             self.say(f"Fastest: {best}, at {rates[best] / default:.2f} times the config's rate.")
@@ -113,9 +110,22 @@ class _Doctor:
             return f"it cannot be combined with speed.{other[name]}"
         return None
 
+    def time_option(
+        self, name: str, flags: list[str], rates: dict[str, float], others: Sequence[str] = ()
+    ) -> None:
+        changed = [*others, f"--speed.{name}={json.dumps(not getattr(self.speed, name))}"]
+        if problem := self.obstacle(name):
+            self.note(f"time_{name}", {"status": "skipped", "detail": problem})
+        else:
+            rates[" ".join(changed)] = self.rate(f"time_{name}", [*flags, *changed])
+
     def rate(self, name: str, flags: list[str]) -> float:
-        result = self.check(name, machine.benchmark, Path.cwd(), flags, limit=math.inf)
-        return result.get("train_images_per_s", 0.0)
+        result = self.in_time(machine.benchmark, Path.cwd(), flags)
+        if result["status"] == "fail" and name != "time_default":
+            # The option has passed its check, so it does not suit this config or this memory.
+            said = result.pop("output", "").rpartition("error: ")[2].strip()
+            result |= {"status": "skipped", "detail": said or result["detail"]}
+        return self.note(name, result).get("train_images_per_s", 0.0)
 
     def check(
         self,
@@ -124,12 +134,15 @@ class _Doctor:
         *arguments: object,
         limit: float = _CHECK_SECONDS,
     ) -> Result:
-        """Running past `limit` is a failure. Running past the deadline is not."""
-        result: Result = {"status": "skipped", "detail": "there was no time left for it"}
+        """It runs however late it is, and fails if it hangs."""
+        return self.note(name, isolated(function, *arguments, seconds=limit))
+
+    def in_time(self, function: Callable[..., Result], *arguments: object) -> Result:
         if (left := self.deadline - time.monotonic()) > 1:
-            found = isolated(function, *arguments, seconds=min(left, limit))
-            result = result if found.get("timed_out") and left < limit else found
-        return self.note(name, result)
+            result = isolated(function, *arguments, seconds=left)
+            if not result.get("timed_out"):
+                return result
+        return {"status": "skipped", "detail": "there was no time left for it"}
 
     def note(self, name: str, result: Result) -> Result:
         self.checks[name] = result
@@ -137,3 +150,8 @@ class _Doctor:
         if result.get("output"):
             err.print(result["output"])
         return result
+
+
+def _fastest(rates: dict[str, float], default: float) -> str:
+    best = max(rates, key=rates.__getitem__)
+    return best if rates[best] > _GAIN * default else ""

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import shutil
 import signal
 import sys
 import tempfile
@@ -10,7 +11,9 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +42,7 @@ def isolated(function: Callable[..., Result], *arguments: object, seconds: float
     ):
         process = context.Process(target=_call, args=(function, arguments, Path(folder), writer))
         with writer:
-            process.start()
+            _start(process)
         try:
             if reader.poll(seconds):
                 result = reader.recv()
@@ -59,12 +62,23 @@ def isolated(function: Callable[..., Result], *arguments: object, seconds: float
     return result | {"seconds": round(time.monotonic() - start, 1)}
 
 
+def _start(process: BaseProcess) -> None:
+    """The first start also starts Python's resource tracker, which unblocks Ctrl-C."""
+    if not hasattr(signal, "pthread_sigmask"):
+        process.start()
+        return
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    resource_tracker.ensure_running()
+    signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+    process.start()
+
+
 def _call(
     function: Callable[..., Result], arguments: tuple[object, ...], folder: Path, pipe: Connection
 ) -> None:
     if hasattr(os, "setsid"):
         os.setsid()  # So that the ranks, workers and compilers that it starts end with it.
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    threading.Thread(target=_end_with_parent, args=[folder], daemon=True).start()
     os.chdir(folder)
     with Path("output").open("wb") as output:
         for stream in (sys.stdout, sys.stderr):
@@ -82,9 +96,10 @@ def _call(
     pipe.send(result)
 
 
-def _end_with_parent() -> None:
+def _end_with_parent(folder: Path) -> None:
     if parent := multiprocessing.parent_process():
         parent.join()
+        shutil.rmtree(folder, ignore_errors=True)
         _kill_group(os.getpid())
         os._exit(1)
 

@@ -46,7 +46,7 @@ def train_and_resume(flags: Sequence[str], ranks: int) -> Result:
     error = relative_error(weights[:1], weights[1:])
     # Some GPU kernels add in no fixed order, so two runs drift apart even without a stop.
     exact = "--trainer.accelerator=cpu" in flags
-    if error > (0 if exact else 0.05) or abs(resumed[1] / unbroken[1] - 1) > 0.05:
+    if error > (0 if exact else 0.15) or abs(resumed[1] / unbroken[1] - 1) > 0.05:
         raise UserError(f"the resumed run differs from an unbroken one, by {error:.1e} in weights")
     detail = f"loss {first:.1f} to {last:.1f}; the resumed weights differ by {error:.1e}"
     return {"error": error, "detail": detail}

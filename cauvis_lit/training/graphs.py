@@ -4,6 +4,7 @@ Between the parts, the host draws the denoising queries and matches the boxes. A
 differ from the captured ones, as in an epoch's short last step, runs without a graph.
 """
 
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -38,7 +39,9 @@ def cuda_graphs(
     methods = [(detector.backbone, "forward"), (detector.neck, "forward")]
     methods += [(detector.head, name) for name in detector.head.static_methods]
     parts = [_Part(owner, getattr(owner, name), dtype) for owner, name in methods]
+    gc.collect()  # Freeing an earlier graph in the middle of a capture would spoil it.
     with ExitStack() as stack:
+        stack.callback(gc.collect)  # Only that frees the graphs, and their memory.
         for (owner, name), part in zip(methods, parts, strict=True):
             setattr(owner, name, part.call)
             stack.callback(delattr, owner, name)
@@ -56,6 +59,8 @@ def cuda_graphs(
             ) from error
         for part, replay in zip(parts, replays, strict=True):
             part.replay = replay
+            stack.callback(setattr, part, "replay", None)
+        del replays, replay
         stack.enter_context(detector.register_forward_pre_hook(_copy_gradients))
         yield
 

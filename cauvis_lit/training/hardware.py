@@ -52,9 +52,10 @@ def _hardware(
     nodes, strategy = arguments["num_nodes"], arguments["strategy"]
     if strategy not in _STRATEGIES and getattr(strategy, "_start_method", None) != "popen":
         raise UserError("trainer.strategy: use auto or ddp; sharding and spawning are not offered")
-    if accelerator in ("auto", "gpu") and torch.cuda.device_count():
+    if accelerator == "auto":
+        accelerator = "cuda" if torch.cuda.device_count() else "cpu"
+    elif accelerator == "gpu" and not torch.backends.mps.is_available():
         accelerator = "cuda"
-    accelerator = "cpu" if accelerator == "auto" else accelerator
     environment = LightningEnvironment() if alone else find_environment(accelerator)
     if isinstance(environment, OneGpuPerTask):
         if str(devices).isdigit() and (int(devices), nodes) != (1, 1):
@@ -142,6 +143,8 @@ def launch(runner: lightning.Trainer | lightning.Fabric) -> None:
         # Otherwise DDP regroups the gradients after its first step. Three or more ranks would then
         # add them up in another order in the first step of a resumed run than in an unbroken one.
         strategy._ddp_kwargs.setdefault("find_unused_parameters", True)
+        # Lightning builds DDP on a stream of its own, of which PyTorch would warn in every run.
+        torch.autograd.graph.set_warn_on_accumulate_grad_stream_mismatch(False)
         os.environ[LAUNCHER] = str(os.getpid())
         with _explained():
             strategy.launcher.launch(connect)

@@ -68,6 +68,5 @@ def gather(mine: dict[int, T]) -> dict[int, T]:
         return mine
     parts: list[dict[int, T]] = [{} for _ in range(count_ranks())]
     distributed.gather_object(mine, None if distributed.get_rank() else parts)
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()  # NCCL may still be sending, and this rank may be about to exit.
+    distributed.barrier()  # NCCL may still be sending, and this rank may be about to exit.
     return {index: result for part in parts for index, result in part.items()}

@@ -17,6 +17,7 @@ from cauvis_lit.errors import UserError
 from cauvis_lit.training.checkpoint import Checkpoint
 from cauvis_lit.training.config_files import find_config, read_config
 from cauvis_lit.training.module import DetectionModule
+from cauvis_lit.training.precision import DTYPES
 from cauvis_lit.training.speed import Speed
 from cauvis_lit.training.trust import check_classes, named_classes
 
@@ -230,4 +231,6 @@ def _key_and_cause(account: str) -> str:
         cause = min(causes or [account], key=lambda line: line.startswith("Expected a <class"))
         if found := re.fullmatch(r"Expected a <class '(\w+)'>\. Got value: (.*)", cause):
             cause = f"{found[2]!r} is not a valid {found[1]}"
+    if keys == ["trainer.precision"]:  # Lightning's type allows more than we offer.
+        cause = f"use one of {', '.join(DTYPES)}"
     return f"{'.'.join(keys)}: {cause}" if keys else cause

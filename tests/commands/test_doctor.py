@@ -57,6 +57,15 @@ def test_a_failure_hides_no_other_result_and_the_fastest_flags_are_named(cli, mo
     assert report["flags"] == ["--speed.kernels=false", "--speed.compile=true"]
 
 
+def test_a_slow_machine_skips_timings_but_no_check(cli, monkeypatch):
+    passed = {"status": "pass", "detail": "", "cards": [], "precision": "32-true"}
+    monkeypatch.setattr(doctor, "isolated", lambda *_, **__: passed | {"device": "cpu", "count": 1})
+    monkeypatch.setitem(doctor._SECONDS, "cpu", 0)
+    checks = json.loads(cli("doctor", "--json").out)["checks"]
+    skipped = {name for name, check in checks.items() if check["status"] == "skipped"}
+    assert skipped == {name for name in checks if name.startswith(("time_", "compile"))}
+
+
 def test_a_wrong_gradient_of_the_kernel_is_found(monkeypatch):
     backward = cpu.backward
     monkeypatch.setattr(cpu, "backward", lambda grad, *rest: backward(1.01 * grad, *rest))

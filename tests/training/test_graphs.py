@@ -1,3 +1,4 @@
+import gc
 from contextlib import nullcontext
 
 import pytest
@@ -42,6 +43,7 @@ def train(graphs, precision, flags):
         losses = [module.take_step(Step(step, 0), model, optimizer)["loss"] for step in steps]
         with fabric.autocast():
             found = module.detector.eval().detect(steps[0][0].images, torch.ones(2, 2))
+    assert not any(type(item) is fake_graphs.Graph for item in gc.get_objects())
     assert "forward" not in vars(module.detector.backbone)
     return losses, found.scores, module.state_dict()
 

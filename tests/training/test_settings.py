@@ -99,6 +99,7 @@ def test_a_bad_config_is_named_with_its_cause(text, message):
         ("--model.lr=-1", "model.lr: -1.0 is not a number above 0"),
         ("--data.batch_size=0", "data.batch_size: 0 is not a number above 0"),
         ("--data.classes=[a, a]", "must name each class once"),
+        ("--trainer.precision=fp16", "trainer.precision: use one of 32-true, bf16-mixed"),
         ("--trainer.precision=16-true", "trainer.precision: 16-true is not offered"),
         ("--trainer.accelerator=abacus", "trainer: "),
         ("--trainer.limit_val_batches=0.1", "0.1 of clear is not one batch"),

@@ -82,6 +82,8 @@ def test_a_pass_of_the_published_detector_takes_at_most_3000_operators(monkeypat
     batch = with_random_boxes(data, random_images(data, 1))
     Speed().apply(module.detector, "bf16-mixed")
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    noise = module.detector.head.denoiser._draw(batch.targets)  # This is the host's work.
+    monkeypatch.setattr(module.detector.head.denoiser, "_draw", lambda _: noise)
     loss_of(module, batch, torch.bfloat16)  # It makes what depends on the size alone.
 
     class Counter(TorchDispatchMode):

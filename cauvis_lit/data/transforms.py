@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from random import Random
 from typing import Any
 
 import cv2
@@ -35,7 +36,8 @@ class Pipeline:
     ) -> None:
         self.size, self.longest_side, self.multi_scale = size, longest_side, multi_scale
         self._resize = albumentations.Resize(size, size, interpolation=cv2.INTER_LINEAR)
-        steps = [self._resize, albumentations.HorizontalFlip(p=flip_probability)]
+        self.flip = albumentations.HorizontalFlip(p=flip_probability)
+        steps = [self._resize, self.flip]
         self._augment = albumentations.Compose(
             [*steps, _photometric(photometric)] if photometric else steps,
             bbox_params=albumentations.BboxParams("albumentations", label_fields=["labels"]),
@@ -88,8 +90,11 @@ class Pipeline:
         self._resize.height, self._resize.width = self.resized_shape(height, width, size)
         boxes = (boxes / np.array([width, height, width, height], np.float32)).clip(0, 1)
         kept = (boxes[:, 2:] > boxes[:, :2]).all(1)
-        # It has generators of its own, which every worker would otherwise start in one state.
-        self._augment.set_random_seed(seed)
+        # `Compose.set_random_seed` would give every transform the same draws, so they share one
+        # stream. The flip has its own, and so does not depend on which others there are.
+        shared = np.random.default_rng([seed, 3])
+        self._augment.set_random_state(shared, Random(shared.bytes(16)))
+        self.flip.set_random_seed(seed)
         result = self._augment(image=image, bboxes=boxes[kept], labels=labels[kept])
         corners = torch.tensor(result["bboxes"], dtype=torch.float32).reshape(-1, 4)
         return (

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from cauvis_lit.data.mirroring import choose_flip_probability
 from cauvis_lit.errors import UserError
 from cauvis_lit.files import make_writable_folder, replacing
 from cauvis_lit.training.checkpoint import Checkpoint
@@ -137,4 +138,6 @@ def identity(
             "fingerprint": fingerprints,
         }
     )
+    flip = "data.flip_probability"
+    flat[flip] = choose_flip_probability(flat[flip], flat["data.classes"] or ())
     return {key: value for key, value in flat.items() if not _FREE.fullmatch(key)}

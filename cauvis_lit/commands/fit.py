@@ -12,6 +12,7 @@ from cauvis_lit.commands.validate import score_all
 from cauvis_lit.console import err, out
 from cauvis_lit.data import DetectionData
 from cauvis_lit.data.checks import remarks
+from cauvis_lit.data.mirroring import mirroring_remark
 from cauvis_lit.data.sampler import idle_devices
 from cauvis_lit.errors import UserError, require_positive
 from cauvis_lit.evaluation.table import metrics_table
@@ -94,6 +95,8 @@ def fit(settings: Settings) -> bool:
                 f"{trainer.precision}"
             )
             if remark := idle_devices(data.batch_size, trainer.world_size):
+                err.print(remark)
+            if remark := mirroring_remark(data.flip_probability, data.classes):
                 err.print(remark)
             run.write_config(settings)
             saver.run_log.rewind(step, state.get("log"))

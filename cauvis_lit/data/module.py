@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 from cauvis_lit.data.any_format import AnyFormat
 from cauvis_lit.data.labels import fold
 from cauvis_lit.data.loaders import ImageBatches, TrainingSteps, default_workers, make_loader
+from cauvis_lit.data.mirroring import choose_flip_probability
 from cauvis_lit.data.sampler import EpochPlan, Share, deal_batches, share_of
 from cauvis_lit.data.split import Reader, Split
 from cauvis_lit.data.transforms import Pipeline
@@ -35,7 +36,8 @@ class DetectionData(lightning.LightningDataModule):
         batch_size: The images of one optimiser step, over all devices.
         device_batch_size: The most images in one forward pass. By default, as many as fit a GPU's
             free memory, and 1 on a CPU; each image then trains as it would alone.
-        flip_probability: How often a training image is mirrored.
+        flip_probability: How often a training image is mirrored. By default 0.5, or 0 if the name
+            of a class tells left from right.
         published_min_size: `ap50_published` ignores boxes with a side under this many pixels.
         num_workers: Loader processes for each device. By default, what suits the machine.
         seed: Fixes the order of the images and their augmentation.
@@ -62,7 +64,7 @@ class DetectionData(lightning.LightningDataModule):
         image_size: int = 640,
         batch_size: int = 8,
         device_batch_size: int | None = None,
-        flip_probability: float = 0.5,
+        flip_probability: float | None = None,
         published_min_size: float = 32.0,
         num_workers: int | None = None,
         seed: int = 0,
@@ -79,7 +81,7 @@ class DetectionData(lightning.LightningDataModule):
         require_positive("data", device_batch_size=device_batch_size)
         require_not_negative("data", published_min_size=published_min_size)
         require_not_negative("data", num_workers=num_workers or 0)
-        require_fraction("data", flip_probability=flip_probability, photometric=photometric)
+        require_fraction("data", flip_probability=flip_probability or 0, photometric=photometric)
         require_fraction("data", mosaic=mosaic)
         if longest_side is not None and longest_side < image_size:
             raise UserError(f"data.longest_side: {longest_side} is under image_size, {image_size}")
@@ -87,9 +89,8 @@ class DetectionData(lightning.LightningDataModule):
         self.root, self.reader = Path(root).expanduser() if root else None, reader
         self.added = {name: Path(folder).expanduser() for name, folder in (domains or {}).items()}
         self.image_size, self.mosaic = image_size, mosaic
-        self.pipeline = Pipeline(
-            image_size, flip_probability, longest_side, multi_scale, photometric
-        )
+        self.flip_probability = flip_probability  # The pipeline gets it once the classes are known.
+        self.pipeline = Pipeline(image_size, 0.0, longest_side, multi_scale, photometric)
         self.batch_size, self.device_batch_size = batch_size, device_batch_size
         self.published_min_size, self.num_workers, self.seed = published_min_size, num_workers, seed
 
@@ -109,6 +110,7 @@ class DetectionData(lightning.LightningDataModule):
         split = self.reader.read_training(self.opened_root(), self.classes)
         if split.truth.difficult.all():
             raise UserError(f"{split.folder}: the training images have no boxes to learn from")
+        self.pipeline.flip.p = choose_flip_probability(self.flip_probability, self.classes)
         return split
 
     @cached_property

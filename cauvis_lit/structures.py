@@ -72,6 +72,7 @@ class Step(NamedTuple):
     batches: list[TrainingBatch]
     epoch: int
     idle: bool = False  # An epoch's short last step left this device only a stand-in image.
+    total_steps: int | None = None  # The length of the run, which the learning rate follows.
 
 
 class Inputs(NamedTuple):

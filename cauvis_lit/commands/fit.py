@@ -66,7 +66,9 @@ def fit(settings: Settings) -> bool:
     with run.claimed() if first else nullcontext():
         last = _last_checkpoint(run, settings, saver.identity)
         state = last.training if last and last.training else {}
-        step, steps = last.global_step if last else 0, saver.ending.total_steps(trainer)
+        step, steps = last.global_step if last else 0, data.total_steps(trainer)
+        if state:
+            run.refuse_early_end(state["identity"], step, steps, data.steps_per_epoch(trainer))
         trained = _stopped_early(trainer, state) or (step >= steps and not state.get("scoring_due"))
         if trained and (metrics := run.final_metrics(_stamp(step, prints))):
             if first:
@@ -124,7 +126,8 @@ def _build(settings: Settings, run: Run, data: DetectionData) -> tuple[Trainer, 
     log = RunLog(run.folder, others)
     options["logger"] = chosen is not False and [log, *others]
     monitor, averager = LossMonitor(), Averager(values["model"]["average_decay"])
-    limits = options.pop("max_steps"), options.pop("max_time"), values["save_every_minutes"]
+    del options["max_steps"]  # `Ending` stops there instead.
+    limits = options.pop("max_time"), values["save_every_minutes"]
     scorer, ending = Scorer(data), Ending(data, *limits)
     saver = Saver(run, values, log, monitor, averager, scorer, ending)
     bar = ProgressBar(options["enable_progress_bar"])

@@ -22,6 +22,8 @@ from cauvis_lit.structures import ImageBatch, Step, Targets, TrainingBatch
 class TrainingSteps(Dataset[Step]):
     """Each sample's randomness comes from the run's seed, the epoch and the image's index."""
 
+    total_steps: int | None = None
+
     def __init__(self, split: Split, pipeline: Pipeline, seed: int, mosaic: float = 0.0) -> None:
         self.split, self.pipeline, self.seed, self.mosaic = split, pipeline, seed, mosaic
         self.mosaics = Mosaics(split, pipeline.resized_shape) if mosaic else None
@@ -31,7 +33,7 @@ class TrainingSteps(Dataset[Step]):
         for batch, indices in zip(batches, share.batches, strict=True):
             if share.apart and len(indices) > 1:
                 batch.targets.seeds = [derive_seed(self.seed, share.epoch, i, 1) for i in indices]
-        return Step(batches, share.epoch, share.idle)
+        return Step(batches, share.epoch, share.idle, self.total_steps)
 
     def _batch(self, indices: list[int], epoch: int) -> TrainingBatch:
         samples = [self._sample(index, derive_seed(self.seed, epoch, index)) for index in indices]

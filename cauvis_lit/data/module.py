@@ -14,7 +14,7 @@ from cauvis_lit.data.any_format import AnyFormat
 from cauvis_lit.data.labels import fold
 from cauvis_lit.data.loaders import ImageBatches, TrainingSteps, default_workers, make_loader
 from cauvis_lit.data.mirroring import choose_flip_probability
-from cauvis_lit.data.sampler import EpochPlan, Share, deal_batches, share_of
+from cauvis_lit.data.sampler import EpochPlan, Share, deal_batches, run_length, share_of
 from cauvis_lit.data.split import Reader, Split
 from cauvis_lit.data.transforms import Pipeline
 from cauvis_lit.errors import UserError, require_fraction, require_not_negative, require_positive
@@ -55,6 +55,10 @@ class DetectionData(lightning.LightningDataModule):
     scoring_due = False
     """Whether the run resumes between an epoch's last step and its validation. The loader then
     gives one step without images, which takes Lightning to the end of that epoch."""
+    max_epochs: int | None = None
+    max_steps = -1
+    """The run's limits, for a runner that lacks them: Fabric has neither, and `fit`'s Trainer has
+    no `max_steps`."""
 
     def __init__(
         self,
@@ -153,9 +157,15 @@ class DetectionData(lightning.LightningDataModule):
     def steps_over_all_images(self) -> int:
         return math.ceil(len(self.training_split) / self.batch_size)
 
-    def steps_per_epoch(self, trainer: lightning.Trainer) -> int:
-        steps, limit = self.steps_over_all_images, trainer.limit_train_batches
+    def steps_per_epoch(self, runner: _Runner) -> int:
+        steps, limit = self.steps_over_all_images, getattr(runner, "limit_train_batches", None)
         return min(steps, limit) if isinstance(limit, int) else steps
+
+    def total_steps(self, runner: _Runner) -> int:
+        """The optimiser steps of the whole run, or 0 if it has no limit."""
+        epochs = getattr(runner, "max_epochs", self.max_epochs) or 0
+        steps = max(self.max_steps, getattr(runner, "max_steps", -1))
+        return run_length(epochs, steps, self.steps_per_epoch(runner))
 
     def pass_size(self, runner: _Runner) -> int:
         """The images of this rank's first forward pass in a whole step."""
@@ -184,14 +194,14 @@ class DetectionData(lightning.LightningDataModule):
             runner.world_size,
             apart=self.automatic_passes,
         )
-        return self.loader(self._steps(), plan, runner)
+        return self.loader(self._steps(runner), plan, runner)
 
     def train_dataloader(self) -> DataLoader[Any]:
         """The steps that remain of the epoch, so that a resumed run goes on where it stopped."""
         trainer = self.trainer
         steps, epoch = self.steps_per_epoch(trainer), trainer.current_epoch
         if self.scoring_due:
-            return self.loader(self._steps(), [Share([], epoch, idle=True)], trainer)
+            return self.loader(self._steps(trainer), [Share([], epoch, idle=True)], trainer)
         return self.epoch_loader(epoch, trainer, range(trainer.global_step - epoch * steps, steps))
 
     def val_dataloader(self) -> list[DataLoader[Any]]:
@@ -217,8 +227,10 @@ class DetectionData(lightning.LightningDataModule):
             workers = default_workers(device, ranks_on_node) if len(plan) > 1 else 0
         return make_loader(dataset, plan, workers, device)
 
-    def _steps(self) -> TrainingSteps:
-        return TrainingSteps(self.training_split, self.pipeline, self.seed, self.mosaic)
+    def _steps(self, runner: _Runner) -> TrainingSteps:
+        steps = TrainingSteps(self.training_split, self.pipeline, self.seed, self.mosaic)
+        steps.total_steps = self.total_steps(runner)
+        return steps
 
 
 def _class_list(given: list[str | int] | str) -> list[str]:

@@ -50,6 +50,11 @@ class EpochPlan(Sequence[Share]):
         return Share(batches, self.epoch, not mine, self.apart)
 
 
+def run_length(max_epochs: int, max_steps: int, steps_per_epoch: int) -> int:
+    """The steps until the first limit is reached. As in Lightning, -1 sets no limit."""
+    return min((n for n in (max_epochs * steps_per_epoch, max_steps) if n > 0), default=0)
+
+
 def share_of(batch_size: int, rank: int, ranks: int) -> slice:
     """A rank's images in a step. Where they don't divide evenly, the first ranks take one more."""
     each, left_over = divmod(batch_size, ranks)

@@ -20,6 +20,8 @@ from cauvis_lit.training.module import DetectionModule
 from cauvis_lit.training.speed import Speed
 from cauvis_lit.training.trust import check_classes, named_classes
 
+LENGTH_KEYS = "trainer.max_epochs", "trainer.max_steps"
+
 # The Trainer's arguments that the program sets itself, or that would undo what it promises.
 _NOT_SETTINGS: set[str | int] = {
     "accumulate_grad_batches",
@@ -122,6 +124,8 @@ class Settings:
         """The same object each time, so that the labels are read once."""
         if self._data is None:
             self._data = DetectionData(**self._arguments("data"), seed=self.seed)
+            trainer = self._values.trainer
+            self._data.max_epochs, self._data.max_steps = trainer.max_epochs, trainer.max_steps
             if isinstance(reader := self._data.reader, AnyFormat):
                 # A new run divides any lone split; a checkpoint, only the one that it trained on.
                 known = self._trained
@@ -149,6 +153,9 @@ class Settings:
         """What is left to the program stays as it was in this run's `identity`, on any machine."""
         if self._values.trainer.precision is None:
             self._values.trainer.precision = run.get("trainer.precision")
+        same_length = all(self._values[key] == run.get(key) for key in LENGTH_KEYS)
+        if same_length and self._values.model.lr_drop_epochs is None:
+            self._values.model.lr_drop_epochs = run.get("model.lr_drop_epochs")
         size = run.get("data.device_batch_size")
         if size and self._values.data.device_batch_size is None:
             self._values.data.device_batch_size = self.data().device_batch_size = size

@@ -27,7 +27,7 @@ model:
   muon: true
   lr: 4.0e-4
   warmup_steps: 100
-  lr_drop_epochs: [10]
+  lr_drop_fraction: 0.833333333  # After 10 of 12 epochs.
   average_decay: 0.998
 data:
   reader:

@@ -15,7 +15,7 @@ model:
       decoder_layers: 6
       hidden: 2048
   lr: 1.0e-4
-  lr_drop_epochs: [40]
+  lr_drop_fraction: 0.8  # After 40 of 50 epochs.
 data:
   root: data/Single-DGOD
   reader:

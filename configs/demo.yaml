@@ -30,7 +30,7 @@ model:
   muon: true
   lr: 1.0e-3
   warmup_steps: 20
-  lr_drop_epochs: [3]
+  lr_drop_fraction: 0.75  # After 3 of 4 epochs.
   average_decay: 0.998
 data:
   root: cauvis-demo/data

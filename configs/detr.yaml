@@ -17,7 +17,7 @@ model:
   loss:
     matcher: {class_weight: 1}
   lr: 1.0e-4
-  lr_drop_epochs: [200]
+  lr_drop_fraction: 0.666666667  # After 200 of 300 epochs.
 data:
   root: data/Single-DGOD
   reader:

@@ -19,7 +19,7 @@ model:
         class_path: cauvis_lit.heads.Denoiser
         init_args: {groups: 5, far_copies: false, label_noise: 0.2, box_noise: 0.4}
   lr: 1.0e-4
-  lr_drop_epochs: [40]
+  lr_drop_fraction: 0.8  # After 40 of 50 epochs.
 data:
   root: data/Single-DGOD
   reader:

@@ -18,7 +18,7 @@ model:
   loss:
     matcher: {class_weight: 1}
   lr: 2.0e-4
-  lr_drop_epochs: [2]
+  lr_drop_fraction: 0.666666667  # After 2 of 3 epochs.
 data:
   root: data/Single-DGOD
   reader:

@@ -19,7 +19,7 @@ model:
         class_path: cauvis_lit.heads.Denoiser
         init_args: {groups: 5, far_copies: false, label_noise: 0.2, box_noise: 0.4}
   lr: 2.0e-4
-  lr_drop_epochs: [2]
+  lr_drop_fraction: 0.666666667  # After 2 of 3 epochs.
 data:
   root: data/Single-DGOD
   reader:

@@ -27,7 +27,7 @@ model:
   muon: true
   lr: 1.0e-3
   warmup_steps: 50
-  lr_drop_epochs: [2]
+  lr_drop_fraction: 0.666666667  # After 2 of 3 epochs.
   average_decay: 0.998
 data:
   root: data/Single-DGOD

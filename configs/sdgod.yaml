@@ -21,7 +21,7 @@ model:
       denoiser:
         class_path: cauvis_lit.heads.Denoiser
   lr: 1.0e-4
-  lr_drop_epochs: [11]
+  lr_drop_fraction: 0.916666667  # After 11 of 12 epochs.
 data:
   root: data/Single-DGOD
   reader:

@@ -27,7 +27,7 @@ model:
   muon: true
   lr: 2.0e-4
   warmup_steps: 500
-  lr_drop_epochs: [11]
+  lr_drop_fraction: 0.916666667  # After 11 of 12 epochs.
   average_decay: 0.9995
 data:
   root: data/Single-DGOD

@@ -21,6 +21,7 @@ from cauvis_lit.loss.criterion import TERMS
 from cauvis_lit.structures import Detections, ImageBatch, Step, Targets
 from cauvis_lit.training.muon import MuonAdamW, hidden_matrices
 from cauvis_lit.training.ranks import count_ranks, sum_over_ranks
+from cauvis_lit.training.schedule import Schedule
 
 
 class DetectionModule(lightning.LightningModule):
@@ -39,11 +40,13 @@ class DetectionModule(lightning.LightningModule):
         backbone_lr_scale: The share of that rate for what trains in the backbone.
         weight_decay: The decoupled decay, for every weight.
         clip_norm: The gradient is scaled down to this norm.
-        lr_drop_epochs: After this many epochs, the rate falls to a tenth.
+        lr_drop_epochs: If set, the rate falls to a tenth after each of these numbers of epochs, and
+            neither that nor the warm-up follows the run's length.
         average_decay: Above 0, a moving average of the weights is scored and saved; it keeps this
             share of itself in each step.
-        warmup_steps: Over this many first steps the rate rises from 0.
+        warmup_steps: Over this many first steps the rate rises from 0; at most a tenth of the run.
         muon: Whether Muon, and not AdamW, moves the hidden linear layers of the neck and the head.
+        lr_drop_fraction: After this fraction of the run's steps, the rate falls to a tenth.
     """
 
     def __init__(
@@ -58,25 +61,25 @@ class DetectionModule(lightning.LightningModule):
         backbone_lr_scale: float = 0.1,
         weight_decay: float = 1e-4,
         clip_norm: float = 0.1,
-        lr_drop_epochs: Sequence[int] = (11,),
+        lr_drop_epochs: Sequence[int] | None = None,
         average_decay: float = 0.0,
         warmup_steps: int = 0,
         muon: bool = False,
+        lr_drop_fraction: float = 11 / 12,
     ) -> None:
         super().__init__()
         require_positive("model", lr=lr, clip_norm=clip_norm)
         require_not_negative(
             "model", backbone_lr_scale=backbone_lr_scale, weight_decay=weight_decay
         )
-        require_not_negative("model", warmup_steps=warmup_steps)
+        self.schedule = Schedule(warmup_steps, lr_drop_fraction, lr_drop_epochs)
         require_fraction("model", average_decay=average_decay)
         maps = backbone(image_size)
         levels = neck(maps.channels)
         self.detector = Detector(maps, levels, head(levels.channels, classes))
         self.loss, self.lr, self.backbone_lr_scale = loss, lr, backbone_lr_scale
         self.weight_decay, self.clip_norm = weight_decay, clip_norm
-        self.lr_drop_epochs, self.average_decay = lr_drop_epochs, average_decay
-        self.warmup_steps, self.muon = warmup_steps, muon
+        self.average_decay, self.muon = average_decay, muon
         self.automatic_optimization = False
         # Every rank loads the frozen weights for itself; they need not cross the network.
         constant = [name for name, p in self.named_parameters() if not p.requires_grad]
@@ -136,10 +139,10 @@ class DetectionModule(lightning.LightningModule):
                     self.manual_backward(terms.sum() * count_ranks())
             sums.append(terms.detach())
 
-        rate = self.lr * 0.1 ** sum(step.epoch >= drop for drop in self.lr_drop_epochs)
         for group in optimizer.param_groups:
             group["steps"] = taken = group.get("steps", 0) + 1  # Saved with the optimiser.
-            group["lr"] = rate * group["lr_scale"] * min(1, taken / max(1, self.warmup_steps))
+            drop, warmup = self.schedule.factors(taken, step.epoch, step.total_steps)
+            group["lr"] = self.lr * drop * group["lr_scale"] * warmup
         trained = [p for group in optimizer.param_groups for p in group["params"]]
         extras = self._unscale(optimizer)
         norm = nn.utils.clip_grad_norm_(trained, self.clip_norm)

@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from cauvis_lit.data.mirroring import choose_flip_probability
+from cauvis_lit.data.sampler import run_length
 from cauvis_lit.errors import UserError
 from cauvis_lit.files import make_writable_folder, replacing
 from cauvis_lit.training.checkpoint import Checkpoint
 from cauvis_lit.training.config_files import as_yaml
-from cauvis_lit.training.settings import Settings, flatten
+from cauvis_lit.training.settings import LENGTH_KEYS, Settings, flatten
 
 RUNS = Path("checkpoints")
 
@@ -22,7 +23,8 @@ _HEADING = "# Written by cauvis-lit fit, at each start of this run.\n"
 _FREE = re.compile(
     r"data\.(root|num_workers|reader\.divided|domains(\..*)?)|model\.backbone\.weights", re.S
 )
-_FIXED_TRAINER = ("limit_train_batches", "limit_val_batches", "max_steps")
+_TRAINER = "max_epochs", "max_steps", "limit_train_batches", "limit_val_batches"
+_SCHEDULE = *LENGTH_KEYS, "model.lr_drop_epochs", "model.lr_drop_fraction"
 
 
 class Run:
@@ -96,20 +98,33 @@ class Run:
             return None
 
     def refuse_changes(self, before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
-        """Compare two results of `identity`."""
+        """Compare two results of `identity`. The length may change, and the rate's drop with it."""
+        free = _SCHEDULE if any(before[key] != now[key] for key in LENGTH_KEYS) else ()
         changes = [
             f"the images or boxes of {key.removeprefix('fingerprint.')} have changed"
             if key.startswith("fingerprint.")
             else f"{key} was {before[key]}, and is now {now.get(key, 'not set')}"
             for key in before
-            if before[key] != now.get(key, "not set")
-            and not (key == "trainer.max_epochs" and now[key] > before[key])
+            if before[key] != now.get(key, "not set") and key not in free
         ]
         if changes:
             raise UserError(
                 f"{self.folder} holds another run: {'; '.join(changes)}.\n"
                 "Undo that to go on with it, or start anew with --trainer.default_root_dir DIR; "
                 f"for the same model, --start_from {self.last} keeps what it has learned."
+            )
+
+    def refuse_early_end(
+        self, before: Mapping[str, Any], step: int, total_steps: int, steps_per_epoch: int
+    ) -> None:
+        """A new end must lie ahead, or the run would end without a step at the lower rate."""
+        epochs, steps = (before[key] for key in LENGTH_KEYS)
+        if step >= total_steps != run_length(epochs, steps, steps_per_epoch):
+            raise UserError(
+                f"{self.folder} has taken {step:,} steps, and cannot be shortened to "
+                f"{total_steps:,}: trainer.max_epochs was {epochs} and trainer.max_steps {steps}.\n"
+                f"Go on to a later end, in epoch {step // steps_per_epoch + 1} or after it, or "
+                "start anew with --trainer.default_root_dir DIR."
             )
 
 
@@ -128,7 +143,7 @@ def identity(
     settings: Mapping[str, Any], precision: str, fingerprints: Mapping[str, str]
 ) -> dict[str, Any]:
     """All that makes a run this run, by key."""
-    trainer = {key: settings["trainer"][key] for key in ("max_epochs", *_FIXED_TRAINER)}
+    trainer = {key: settings["trainer"][key] for key in _TRAINER}
     kept = {key: settings[key] for key in ("seed_everything", "start_from", "model", "data")}
     flat = flatten(
         kept
@@ -138,6 +153,8 @@ def identity(
             "fingerprint": fingerprints,
         }
     )
+    if flat["model.lr_drop_epochs"] is not None:
+        del flat["model.lr_drop_fraction"]  # It has no effect then.
     flip = "data.flip_probability"
     flat[flip] = choose_flip_probability(flat[flip], flat["data.classes"] or ())
     return {key: value for key, value in flat.items() if not _FREE.fullmatch(key)}

@@ -55,8 +55,11 @@ class Saver(callbacks.Checkpoint):
         step, state = self.resumed.global_step, self.resumed.training
         assert state is not None
         self.resumed, self._best = None, state["best_score"]
-        self.data.scoring_due = state.get("scoring_due", False)
+        # A run that was to end within an epoch may have been made longer since.
+        self.data.scoring_due = state.get("scoring_due", False) and self._closes(trainer, step)
         trainer.optimizers[0].load_state_dict(state["optimizer"])
+        for group in trainer.optimizers[0].param_groups:
+            group["steps"] = step  # The schedule's position, which not every checkpoint holds.
         if scaler := state.get("loss_scaler"):
             trainer.precision_plugin.load_state_dict(scaler)
         for callback in trainer.callbacks:  # type: ignore[attr-defined]
@@ -73,9 +76,7 @@ class Saver(callbacks.Checkpoint):
         watch.unsaved = True
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        closes = (
-            trainer.should_stop or trainer.global_step % self.data.steps_per_epoch(trainer) == 0
-        )
+        closes = trainer.should_stop or self._closes(trainer, trainer.global_step)
         if (closes or self.ending.save_due) and not self.data.scoring_due:
             self._save(trainer, scoring_due=closes)
         if self.ending.stop:
@@ -98,6 +99,11 @@ class Saver(callbacks.Checkpoint):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         watch.unsaved = False
+
+    def _closes(self, trainer: Trainer, step: int) -> bool:
+        """Whether this step is the last of an epoch or of the run."""
+        data = self.data
+        return step % data.steps_per_epoch(trainer) == 0 or step == data.total_steps(trainer)
 
     def _save(self, trainer: Trainer, scoring_due: bool) -> None:
         self.monitor.catch_up(trainer)

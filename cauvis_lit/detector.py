@@ -7,18 +7,21 @@ from torchvision.ops import box_convert
 from cauvis_lit.backbone import Adapter, Backbone, Neck
 from cauvis_lit.errors import UserError
 from cauvis_lit.heads import Head
+from cauvis_lit.layers.nms import suppress_duplicates
 from cauvis_lit.structures import Detections, Predictions, Targets
 
 MAX_DETECTIONS = 300
 
 
 class Detector(nn.Module):
+    """With `nms_iou` under 1, `detect` removes duplicates by class-wise NMS at that IoU."""
+
     mean: Tensor
     std: Tensor
 
-    def __init__(self, backbone: Backbone, neck: Neck, head: Head) -> None:
+    def __init__(self, backbone: Backbone, neck: Neck, head: Head, nms_iou: float = 1.0) -> None:
         super().__init__()
-        self.backbone, self.neck, self.head = backbone, neck, head
+        self.backbone, self.neck, self.head, self.nms_iou = backbone, neck, head, nms_iou
         imagenet = {"mean": (123.675, 116.28, 103.53), "std": (58.395, 57.12, 57.375)}
         for name, values in imagenet.items():
             self.register_buffer(name, torch.tensor(values)[:, None, None], persistent=False)
@@ -46,7 +49,7 @@ class Detector(nn.Module):
 
     @torch.no_grad()
     def detect(self, images: Tensor, sizes: Tensor, extents: Tensor | None = None) -> Detections:
-        """The best pairs of query and class, without NMS; sizes [B, 2] are the original w, h."""
+        """The best pairs of query and class; sizes [B, 2] are the original w, h."""
         answer = self(images, None, extents).decoder
         logits = answer.logits[-1]
         if answer.softmax:  # Its classes exclude one another, so a query offers only its best.
@@ -59,4 +62,5 @@ class Detector(nn.Module):
             queries, labels = best // classes, best % classes
         boxes = answer.boxes[-1].gather(1, queries[..., None].expand(-1, -1, 4))
         boxes = box_convert(boxes, "cxcywh", "xyxy").clamp(0, 1) * sizes.repeat(1, 2)[:, None]
-        return Detections(boxes, scores, labels)
+        found = Detections(boxes, scores, labels)
+        return suppress_duplicates(found, self.nms_iou) if self.nms_iou < 1 else found

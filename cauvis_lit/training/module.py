@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from cauvis_lit.backbone import Backbone, Neck
 from cauvis_lit.detector import Detector
-from cauvis_lit.errors import require_fraction, require_not_negative, require_positive
+from cauvis_lit.errors import UserError, require_fraction, require_not_negative, require_positive
 from cauvis_lit.heads import Head
 from cauvis_lit.loss import SetLoss
 from cauvis_lit.loss.criterion import TERMS
@@ -47,6 +47,9 @@ class DetectionModule(lightning.LightningModule):
         warmup_steps: Over this many first steps the rate rises from 0; at most a tenth of the run.
         muon: Whether Muon, and not AdamW, moves the hidden linear layers of the neck and the head.
         lr_drop_fraction: After this fraction of the run's steps, the rate falls to a tenth.
+        nms_iou: A detection is removed if its IoU with a stronger one of its class is above this;
+            1 removes none. By default 0.6 with `loss.focal.iou_power` or `head.cell_matches`,
+            whose recipe finds objects twice, and otherwise 1.
     """
 
     def __init__(
@@ -66,6 +69,7 @@ class DetectionModule(lightning.LightningModule):
         warmup_steps: int = 0,
         muon: bool = False,
         lr_drop_fraction: float = 11 / 12,
+        nms_iou: float | None = None,
     ) -> None:
         super().__init__()
         require_positive("model", lr=lr, clip_norm=clip_norm)
@@ -74,9 +78,14 @@ class DetectionModule(lightning.LightningModule):
         )
         self.schedule = Schedule(warmup_steps, lr_drop_fraction, lr_drop_epochs)
         require_fraction("model", average_decay=average_decay)
+        if nms_iou is not None and not 0 < nms_iou <= 1:
+            raise UserError(f"model.nms_iou: {nms_iou} is not above 0 and up to 1; 1 turns NMS off")
         maps = backbone(image_size)
         levels = neck(maps.channels)
-        self.detector = Detector(maps, levels, head(levels.channels, classes))
+        decoder = head(levels.channels, classes)
+        if nms_iou is None:
+            nms_iou = 0.6 if loss.focal.iou_power or getattr(decoder, "cell_matches", 0) else 1.0
+        self.detector = Detector(maps, levels, decoder, nms_iou)
         self.loss, self.lr, self.backbone_lr_scale = loss, lr, backbone_lr_scale
         self.weight_decay, self.clip_norm = weight_decay, clip_norm
         self.average_decay, self.muon = average_decay, muon

@@ -1,0 +1,39 @@
+"""Class-wise non-maximum suppression with fixed shapes, by Cluster-NMS (Zheng et al., 2020).
+
+torchvision's takes one image at a time, gives results of varying length, and would have to be
+installed wherever an exported program runs.
+"""
+
+import torch
+from torchvision.ops import box_convert
+
+from cauvis_lit.layers.boxes import overlaps
+from cauvis_lit.structures import Detections
+
+# This gives greedy NMS's result unless more than 16 boxes form a chain in which each overlaps the
+# next. As the number is odd, such a chain can only lose boxes, and no duplicate is ever kept.
+_ROUNDS = 15
+
+
+def suppress_duplicates(found: Detections, iou_threshold: float) -> Detections:
+    """Remove each detection whose IoU with a stronger kept one of its class is over the threshold.
+
+    The others move up, and rows of zeros fill the end.
+    """
+    boxes = box_convert(found.boxes, "xyxy", "cxcywh")
+    iou, _ = overlaps(boxes[:, :, None], boxes[:, None])
+    same_class = found.labels[:, :, None] == found.labels[:, None]
+    suppresses = ((iou > iou_threshold) & same_class).float().triu(1)  # [B, stronger, weaker]
+    kept = ones = torch.ones_like(found.scores)[:, None]
+    for _ in range(_ROUNDS):
+        kept = torch.baddbmm(ones, kept, suppresses, alpha=-1).relu()
+
+    count = found.scores.shape[1]
+    places = torch.arange(count, device=kept.device) + count * (kept[:, 0] == 0)
+    order = places.topk(count, largest=False).indices
+    mask = kept[:, 0].gather(1, order) > 0
+    return Detections(
+        found.boxes.gather(1, order[..., None].expand(-1, -1, 4)) * mask[..., None],
+        found.scores.gather(1, order) * mask,
+        found.labels.gather(1, order) * mask,
+    )

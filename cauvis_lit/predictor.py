@@ -68,7 +68,7 @@ class Predictor:
             [
                 {"label": self.classes[label], "score": score, "box": box}
                 for box, score, label in zip(*row, strict=True)
-                if score >= threshold
+                if score >= threshold and score > 0  # NMS leaves rows of zeros.
             ]
             for row in zip(*(part.tolist() for part in found), strict=True)
         ]

@@ -115,7 +115,7 @@ class Predictions(NamedTuple):
 
 
 class Detections(NamedTuple):
-    """The D best detections of each image, best first."""
+    """The D best detections of each image, best first. Rows of zeros replace what NMS removed."""
 
     boxes: Tensor  # [B, D, 4], xyxy in original pixels
     scores: Tensor  # [B, D]

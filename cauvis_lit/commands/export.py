@@ -150,7 +150,7 @@ def _compare(results: list[Sequence[Any]], expected: list[Detections]) -> dict[s
         boxes, scores, labels = (torch.as_tensor(part)[:, None] for part in result)
         same = (true.boxes[:, :, None] - boxes).abs().amax(-1) <= _PIXELS
         same &= (true.scores[..., None] - scores).abs() <= _SCORE
-        agree += (same & (true.labels[..., None] == labels)).any(-1).flatten().tolist()
+        agree += (same & (true.labels[..., None] == labels)).any(-1)[true.scores > 0].tolist()
     return {"agree": sum(agree), "detections": len(agree)}
 
 

@@ -57,6 +57,7 @@ def run(arguments: Namespace, overrides: list[str]) -> None:
         "seed": settings.seed,
         "precision": precision_of(fabric),
         "sizes": [pipeline.size, pipeline.longest_side, data.published_min_size],
+        "model.nms_iou": settings.as_dict()["model"]["nms_iou"],
     }
     results = fabric.broadcast(_earlier(path, made_from) if fabric.is_global_zero else {})
     results |= {"checkpoint": checkpoint.path.name, "domain": domain, "made_from": made_from}

@@ -29,6 +29,7 @@ def join_images(results: _ByImage, split: Split) -> tuple[FoundBoxes, TrueBoxes]
     columns = zip(*(results.pop(index) for index in indices), strict=True)
     boxes, scores, labels = map(np.concatenate, columns)
     found = FoundBoxes(np.repeat(indices, len(scores) // len(indices)), boxes, labels, scores)
+    found = found.take(found.scores != 0)  # Without the rows that NMS emptied.
     return found, split.truth.take(np.isin(split.truth.images, indices))
 
 

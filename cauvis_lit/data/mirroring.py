@@ -12,7 +12,7 @@ _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[^\W\d_]+|\d+|\S")
 _SIDE = re.compile(
     r"(?<!^c)left(?!over)|(?<!^[bfw])(?<!^up)(?<!copy)right|clockwise|^c?cw$|starboard"
     r"|^links|recht(s|e[rsn]?$)|^linke[rsn]?$|gauche|droite?$|izquierd|derech|esquerd|direit"
-    r"|sinistr|^destr[ao]$|^(на|в)?(лев|прав)(о|ый|ая|ое)$|[左右←→↖↗↘↙↩↪↰↱↺↻⬅➡]|[좌우]회전"  # noqa: RUF001
+    r"|sinistr|^destr[ao]$|^(на|в)?(лев|прав)(о|ый|ая|ое)$|[左右←→↖↗↘↙↩↪↰↱↺↻⬅➡]|[좌우]회전"
 )
 # These name a side only where both are among the classes.
 _PAIRS = (

@@ -1,3 +1,6 @@
+from collections import Counter
+from itertools import combinations
+
 import numpy as np
 import pytest
 import torch
@@ -5,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torchvision.ops import box_convert, masks_to_boxes
 
-from cauvis_lit.data.transforms import Pipeline
+from cauvis_lit.data.transforms import Pipeline, albumentations
 from cauvis_lit.errors import UserError
 from cauvis_lit.training.settings import Settings
 from tests.helpers import TINY
@@ -64,6 +67,30 @@ def test_multi_scale_draws_the_papers_sides_and_crops_half_of_the_images():
 def test_no_image_is_too_small_or_too_thin_to_augment(height, width, seed):
     pipeline = Pipeline(32, longest_side=64, multi_scale=True)
     assert pipeline.augment(grey(height, width), *NO_BOXES, seed)[0].numel()
+
+
+def test_the_augmentations_are_drawn_independently(monkeypatch):
+    applied = set()
+
+    def note(self, params, **data):
+        applied.add(type(self).__name__.replace("Motion", "Gaussian"))
+        return data
+
+    monkeypatch.setattr(albumentations.BasicTransform, "apply_with_params", note)
+    pipeline, samples = Pipeline(8, 0.5, photometric=0.5), []
+    for seed in range(1000):
+        applied = set()
+        pipeline.augment(grey(8, 8), *NO_BOXES, seed)
+        samples.append(applied)
+
+    joint = Counter(("HorizontalFlip" in item, "ColorJitter" in item) for item in samples)
+    assert list(joint.values()) == pytest.approx([250] * 4, abs=45)
+    changed = [item for item in samples if "ColorJitter" in item]
+    chances = {"HorizontalFlip": 0.5, "RandomGamma": 0.5, "PlasmaBrightnessContrast": 0.4}
+    chances |= {"GaussianBlur": 0.3, "GaussNoise": 0.2}
+    for names in (*combinations(chances, 1), *combinations(chances, 2)):
+        frequency = np.mean([item.issuperset(names) for item in changed])
+        assert frequency == pytest.approx(np.prod([chances[name] for name in names]), abs=0.06)
 
 
 def test_the_longest_side_is_checked():

@@ -39,7 +39,7 @@ def shrunk(name):
         head["dropout"] = 0.1
     if head.get("denoiser"):
         head["denoiser"]["init_args"]["pairs"] = 8
-    model |= {"lr": 1e-3, "lr_drop_epochs": [], "warmup_steps": min(2, model["warmup_steps"])}
+    model |= {"lr": 1e-3, "lr_drop_fraction": 0.5, "warmup_steps": min(2, model["warmup_steps"])}
     model["average_decay"] = min(0.9, model["average_decay"])
     data |= tiny["data"] | {"device_batch_size": 2, "longest_side": data["longest_side"] and 80}
     return as_yaml({"model": model, "data": data, "trainer": tiny["trainer"] | {"max_steps": 2}})

@@ -7,6 +7,7 @@ import pytest
 import cauvis_lit
 from tests.helpers import read_json
 from tests.released.inputs import CONFIG, write_inputs
+from tests.stops import read_log
 
 CHECKPOINT = CONFIG.with_name("format-1.ckpt")
 RECORDED = read_json(CHECKPOINT.with_suffix(".json"))
@@ -32,6 +33,12 @@ def test_format_1_gives_the_detections_that_it_gave():
 def test_format_1_resumes_to_the_end_that_it_had(cli):
     assert "at step 2 of 6" in cli("fit", "-c", CONFIG).err
     np.testing.assert_allclose(detections(), RECORDED["resumed"], rtol=0.02)
+
+
+def test_format_1_follows_a_new_length(cli):
+    cli("fit", "-c", CONFIG, "--trainer.max_steps=5", "--trainer.log_every_n_steps=1")
+    rates = [float(row["lr"]) for row in read_log(Path("run")) if row["lr"]]
+    assert rates == pytest.approx([1e-2, 1e-2, 1e-3])
 
 
 @pytest.mark.parametrize("word", ["model.average_decay=0.5", "data.multi_scale=true"])

@@ -34,7 +34,7 @@ def test_the_packaged_configs_differ_in_size_alone():
         "model.head.decoder_layers": 2,
         "model.head.hidden": 512,
         "model.lr": 2e-4,
-        "model.lr_drop_epochs": [2],
+        "model.lr_drop_fraction": 0.666666667,
         "data.image_size": 256,
         "data.batch_size": 2,
         "data.device_batch_size": 2,

@@ -26,7 +26,7 @@ _HELP = {
   --data.domains.NAME DIR           one more domain to score, in any format
 """,
     "training": """\
-  --trainer.max_epochs N            how long to train; a run can be made longer later
+  --trainer.max_epochs N            how long to train; it can be changed when a run resumes
   --data.image_size N               the input's side, a multiple of 16; small objects need more
   --data.batch_size N               images in one optimiser step, over all devices
   --start_from F                    a checkpoint to start training from, with any classes

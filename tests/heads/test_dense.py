@@ -166,6 +166,7 @@ def test_a_run_with_dropout_and_padding_resumes_exactly_and_predicts(data, cli):
         "      domains: {clear: clear/ImageSets/Main/test.txt}\n"
     )
     fit = "fit", "-c", "mini_detr", "-c", "shapes.yaml", *SMALL, RESNET, "--trainer.accelerator=cpu"
+    fit += ("--model.lr_drop_epochs=[1]",)  # The same rates for both lengths.
     for run, epochs in [("whole", 2), ("parts", 1), ("parts", 2)]:
         cli(*fit, DROPOUT, f"--trainer.default_root_dir={run}", f"--trainer.max_epochs={epochs}")
     whole, parts = (weights(Path(run, "last.ckpt")) for run in ("whole", "parts"))

@@ -88,8 +88,9 @@ def test_one_rank_and_two_are_as_robust(trained, data, cli):
 def test_the_fabric_loop_of_the_docs_gives_the_weights_of_fit(data):
     page = Path(__file__).parents[2].joinpath("docs/slurm.md").read_text()
     Path("loop.py").write_text(re.search("```python\n(.*?)```", page, re.S)[1])
-    subprocess.run([sys.executable, "loop.py", TINY], check=True, timeout=240)
-    on_two_ranks("fit", "-c", TINY)
+    words = TINY, "--model.lr_drop_epochs=null", "--model.lr_drop_fraction=0.7"
+    subprocess.run([sys.executable, "loop.py", *words], check=True, timeout=240)
+    on_two_ranks("fit", "-c", *words)
     theirs, ours = weights(Path("mine.ckpt")), weights(Path("checkpoints/tiny/last.ckpt"))
     torch.testing.assert_close(theirs, ours, rtol=0, atol=0)
 

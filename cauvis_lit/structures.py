@@ -72,6 +72,7 @@ class Step(NamedTuple):
     batches: list[TrainingBatch]
     epoch: int
     idle: bool = False  # An epoch's short last step left this device only a stand-in image.
+    total_steps: int | None = None  # The length of the run, which the learning rate follows.
 
 
 class Inputs(NamedTuple):
@@ -114,7 +115,7 @@ class Predictions(NamedTuple):
 
 
 class Detections(NamedTuple):
-    """The D best detections of each image, best first."""
+    """The D best detections of each image, best first. Rows of zeros replace what NMS removed."""
 
     boxes: Tensor  # [B, D, 4], xyxy in original pixels
     scores: Tensor  # [B, D]

@@ -14,6 +14,7 @@ from cauvis_lit.data import DetectionData
 from cauvis_lit.data.checks import remarks
 from cauvis_lit.data.holdout import SeenImages
 from cauvis_lit.data.loaders import measure_range
+from cauvis_lit.data.mirroring import mirroring_remark
 from cauvis_lit.data.sampler import idle_devices
 from cauvis_lit.errors import UserError, require_positive
 from cauvis_lit.evaluation.table import metrics_table
@@ -68,7 +69,9 @@ def fit(settings: Settings) -> bool:
         last = _last_checkpoint(run, settings, saver.identity)
         saver.settings["data"]["pixel_range"] = _settle_pixel_range(data, last)
         state = last.training if last and last.training else {}
-        step, steps = last.global_step if last else 0, saver.ending.total_steps(trainer)
+        step, steps = last.global_step if last else 0, data.total_steps(trainer)
+        if state:
+            run.refuse_early_end(state["identity"], step, steps, data.steps_per_epoch(trainer))
         trained = _stopped_early(trainer, state) or (step >= steps and not state.get("scoring_due"))
         if trained and (metrics := run.final_metrics(_stamp(step, prints))):
             if first:
@@ -100,6 +103,8 @@ def fit(settings: Settings) -> bool:
                 f"{trainer.precision}"
             )
             if remark := idle_devices(data.batch_size, trainer.world_size):
+                err.print(remark)
+            if remark := mirroring_remark(data.flip_probability, data.classes):
                 err.print(remark)
             run.write_config(settings)
             saver.images = hashed or record_images(data, earlier)
@@ -136,7 +141,8 @@ def _build(settings: Settings, run: Run, data: DetectionData) -> tuple[Trainer, 
     log = RunLog(run.folder, others)
     options["logger"] = chosen is not False and [log, *others]
     monitor, averager = LossMonitor(), Averager(values["model"]["average_decay"])
-    limits = options.pop("max_steps"), options.pop("max_time"), values["save_every_minutes"]
+    del options["max_steps"]  # `Ending` stops there instead.
+    limits = options.pop("max_time"), values["save_every_minutes"]
     scorer, ending = Scorer(data), Ending(data, *limits)
     saver = Saver(run, values, log, monitor, averager, scorer, ending)
     bar = ProgressBar(options["enable_progress_bar"])

@@ -13,7 +13,8 @@ from torch.utils.data import DataLoader, Dataset
 from cauvis_lit.data.any_format import AnyFormat
 from cauvis_lit.data.class_names import normalise
 from cauvis_lit.data.loaders import ImageBatches, TrainingSteps, default_workers, make_loader
-from cauvis_lit.data.sampler import EpochPlan, Share, deal_batches, share_of
+from cauvis_lit.data.mirroring import choose_flip_probability
+from cauvis_lit.data.sampler import EpochPlan, Share, deal_batches, run_length, share_of
 from cauvis_lit.data.split import Reader, Split
 from cauvis_lit.data.transforms import Pipeline
 from cauvis_lit.errors import UserError, require_fraction, require_not_negative, require_positive
@@ -37,7 +38,8 @@ class DetectionData(lightning.LightningDataModule):
         batch_size: The images of one optimiser step, over all devices.
         device_batch_size: The most images in one forward pass. By default, as many as fit a GPU's
             free memory, and 1 on a CPU; each image then trains as it would alone.
-        flip_probability: How often a training image is mirrored.
+        flip_probability: How often a training image is mirrored. By default 0.5, or 0 if the name
+            of a class tells left from right.
         published_min_size: `ap50_published` ignores boxes with a side under this many pixels.
         num_workers: Loader processes for each device. By default, what suits the machine.
         seed: Fixes the order of the images and their augmentation.
@@ -57,6 +59,10 @@ class DetectionData(lightning.LightningDataModule):
     scoring_due = False
     """Whether the run resumes between an epoch's last step and its validation. The loader then
     gives one step without images, which takes Lightning to the end of that epoch."""
+    max_epochs: int | None = None
+    max_steps = -1
+    """The run's limits, for a runner that lacks them: Fabric has neither, and `fit`'s Trainer has
+    no `max_steps`."""
 
     def __init__(
         self,
@@ -66,7 +72,7 @@ class DetectionData(lightning.LightningDataModule):
         image_size: int = 640,
         batch_size: int = 8,
         device_batch_size: int | None = None,
-        flip_probability: float = 0.5,
+        flip_probability: float | None = None,
         published_min_size: float = 32.0,
         num_workers: int | None = None,
         seed: int = 0,
@@ -84,7 +90,7 @@ class DetectionData(lightning.LightningDataModule):
         require_positive("data", device_batch_size=device_batch_size)
         require_not_negative("data", published_min_size=published_min_size)
         require_not_negative("data", num_workers=num_workers or 0)
-        require_fraction("data", flip_probability=flip_probability, photometric=photometric)
+        require_fraction("data", flip_probability=flip_probability or 0, photometric=photometric)
         require_fraction("data", mosaic=mosaic)
         if longest_side is not None and longest_side < image_size:
             raise UserError(f"data.longest_side: {longest_side} is under image_size, {image_size}")
@@ -94,9 +100,8 @@ class DetectionData(lightning.LightningDataModule):
         self.root, self.reader = Path(root).expanduser() if root else None, reader
         self.added = {name: Path(folder).expanduser() for name, folder in (domains or {}).items()}
         self.image_size, self.mosaic = image_size, mosaic
-        self.pipeline = Pipeline(
-            image_size, flip_probability, longest_side, multi_scale, photometric
-        )
+        self.flip_probability = flip_probability  # The pipeline gets it once the classes are known.
+        self.pipeline = Pipeline(image_size, 0.0, longest_side, multi_scale, photometric)
         self.pipeline.pixel_range = pixel_range
         self.batch_size, self.device_batch_size = batch_size, device_batch_size
         self.published_min_size, self.num_workers, self.seed = published_min_size, num_workers, seed
@@ -117,6 +122,7 @@ class DetectionData(lightning.LightningDataModule):
         split = self.reader.read_training(self.opened_root(), self.classes)
         if split.truth.difficult.all():
             raise UserError(f"{split.folder}: the training images have no boxes to learn from")
+        self.pipeline.flip.p = choose_flip_probability(self.flip_probability, self.classes)
         return split
 
     @cached_property
@@ -159,9 +165,15 @@ class DetectionData(lightning.LightningDataModule):
     def steps_over_all_images(self) -> int:
         return math.ceil(len(self.training_split) / self.batch_size)
 
-    def steps_per_epoch(self, trainer: lightning.Trainer) -> int:
-        steps, limit = self.steps_over_all_images, trainer.limit_train_batches
+    def steps_per_epoch(self, runner: _Runner) -> int:
+        steps, limit = self.steps_over_all_images, getattr(runner, "limit_train_batches", None)
         return min(steps, limit) if isinstance(limit, int) else steps
+
+    def total_steps(self, runner: _Runner) -> int:
+        """The optimiser steps of the whole run, or 0 if it has no limit."""
+        epochs = getattr(runner, "max_epochs", self.max_epochs) or 0
+        steps = max(self.max_steps, getattr(runner, "max_steps", -1))
+        return run_length(epochs, steps, self.steps_per_epoch(runner))
 
     def pass_size(self, runner: _Runner) -> int:
         """The images of this rank's first forward pass in a whole step."""
@@ -190,14 +202,14 @@ class DetectionData(lightning.LightningDataModule):
             runner.world_size,
             apart=self.automatic_passes,
         )
-        return self.loader(self._steps(), plan, runner)
+        return self.loader(self._steps(runner), plan, runner)
 
     def train_dataloader(self) -> DataLoader[Any]:
         """The steps that remain of the epoch, so that a resumed run goes on where it stopped."""
         trainer = self.trainer
         steps, epoch = self.steps_per_epoch(trainer), trainer.current_epoch
         if self.scoring_due:
-            return self.loader(self._steps(), [Share([], epoch, idle=True)], trainer)
+            return self.loader(self._steps(trainer), [Share([], epoch, idle=True)], trainer)
         return self.epoch_loader(epoch, trainer, range(trainer.global_step - epoch * steps, steps))
 
     def val_dataloader(self) -> list[DataLoader[Any]]:
@@ -223,8 +235,10 @@ class DetectionData(lightning.LightningDataModule):
             workers = default_workers(device, ranks_on_node) if len(plan) > 1 else 0
         return make_loader(dataset, plan, workers, device)
 
-    def _steps(self) -> TrainingSteps:
-        return TrainingSteps(self.training_split, self.pipeline, self.seed, self.mosaic)
+    def _steps(self, runner: _Runner) -> TrainingSteps:
+        steps = TrainingSteps(self.training_split, self.pipeline, self.seed, self.mosaic)
+        steps.total_steps = self.total_steps(runner)
+        return steps
 
 
 def _class_list(given: _Names) -> list[str]:

@@ -14,13 +14,14 @@ from torch.nn.parallel import DistributedDataParallel
 
 from cauvis_lit.backbone import Backbone, Neck
 from cauvis_lit.detector import Detector
-from cauvis_lit.errors import require_fraction, require_not_negative, require_positive
+from cauvis_lit.errors import UserError, require_fraction, require_not_negative, require_positive
 from cauvis_lit.heads import Head
 from cauvis_lit.loss import SetLoss
 from cauvis_lit.loss.criterion import TERMS
 from cauvis_lit.structures import Detections, ImageBatch, Step, Targets
 from cauvis_lit.training.muon import MuonAdamW, hidden_matrices
 from cauvis_lit.training.ranks import count_ranks, sum_over_ranks
+from cauvis_lit.training.schedule import Schedule
 
 
 class DetectionModule(lightning.LightningModule):
@@ -39,11 +40,16 @@ class DetectionModule(lightning.LightningModule):
         backbone_lr_scale: The share of that rate for what trains in the backbone.
         weight_decay: The decoupled decay, for every weight.
         clip_norm: The gradient is scaled down to this norm.
-        lr_drop_epochs: After this many epochs, the rate falls to a tenth.
+        lr_drop_epochs: If set, the rate falls to a tenth after each of these numbers of epochs, and
+            neither that nor the warm-up follows the run's length.
         average_decay: Above 0, a moving average of the weights is scored and saved; it keeps this
             share of itself in each step.
-        warmup_steps: Over this many first steps the rate rises from 0.
+        warmup_steps: Over this many first steps the rate rises from 0; at most a tenth of the run.
         muon: Whether Muon, and not AdamW, moves the hidden linear layers of the neck and the head.
+        lr_drop_fraction: After this fraction of the run's steps, the rate falls to a tenth.
+        nms_iou: A detection is removed if its IoU with a stronger one of its class is above this;
+            1 removes none. By default 0.6 with `loss.focal.iou_power` or `head.cell_matches`,
+            whose recipe finds objects twice, and otherwise 1.
     """
 
     def __init__(
@@ -58,25 +64,31 @@ class DetectionModule(lightning.LightningModule):
         backbone_lr_scale: float = 0.1,
         weight_decay: float = 1e-4,
         clip_norm: float = 0.1,
-        lr_drop_epochs: Sequence[int] = (11,),
+        lr_drop_epochs: Sequence[int] | None = None,
         average_decay: float = 0.0,
         warmup_steps: int = 0,
         muon: bool = False,
+        lr_drop_fraction: float = 11 / 12,
+        nms_iou: float | None = None,
     ) -> None:
         super().__init__()
         require_positive("model", lr=lr, clip_norm=clip_norm)
         require_not_negative(
             "model", backbone_lr_scale=backbone_lr_scale, weight_decay=weight_decay
         )
-        require_not_negative("model", warmup_steps=warmup_steps)
+        self.schedule = Schedule(warmup_steps, lr_drop_fraction, lr_drop_epochs)
         require_fraction("model", average_decay=average_decay)
+        if nms_iou is not None and not 0 < nms_iou <= 1:
+            raise UserError(f"model.nms_iou: {nms_iou} is not above 0 and up to 1; 1 turns NMS off")
         maps = backbone(image_size)
         levels = neck(maps.channels)
-        self.detector = Detector(maps, levels, head(levels.channels, classes))
+        decoder = head(levels.channels, classes)
+        if nms_iou is None:
+            nms_iou = 0.6 if loss.focal.iou_power or getattr(decoder, "cell_matches", 0) else 1.0
+        self.detector = Detector(maps, levels, decoder, nms_iou)
         self.loss, self.lr, self.backbone_lr_scale = loss, lr, backbone_lr_scale
         self.weight_decay, self.clip_norm = weight_decay, clip_norm
-        self.lr_drop_epochs, self.average_decay = lr_drop_epochs, average_decay
-        self.warmup_steps, self.muon = warmup_steps, muon
+        self.average_decay, self.muon = average_decay, muon
         self.automatic_optimization = False
         # Every rank loads the frozen weights for itself; they need not cross the network.
         constant = [name for name, p in self.named_parameters() if not p.requires_grad]
@@ -136,10 +148,10 @@ class DetectionModule(lightning.LightningModule):
                     self.manual_backward(terms.sum() * count_ranks())
             sums.append(terms.detach())
 
-        rate = self.lr * 0.1 ** sum(step.epoch >= drop for drop in self.lr_drop_epochs)
         for group in optimizer.param_groups:
             group["steps"] = taken = group.get("steps", 0) + 1  # Saved with the optimiser.
-            group["lr"] = rate * group["lr_scale"] * min(1, taken / max(1, self.warmup_steps))
+            drop, warmup = self.schedule.factors(taken, step.epoch, step.total_steps)
+            group["lr"] = self.lr * drop * group["lr_scale"] * warmup
         trained = [p for group in optimizer.param_groups for p in group["params"]]
         extras = self._unscale(optimizer)
         norm = nn.utils.clip_grad_norm_(trained, self.clip_norm)

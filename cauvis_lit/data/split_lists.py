@@ -29,12 +29,16 @@ from cauvis_lit.data.yolo_labels import is_label_file
 from cauvis_lit.errors import UserError
 from cauvis_lit.yaml_files import read_yaml
 
-_TEXT, _NESTED = ("", ".txt", ".csv", ".tsv", ".list", ".lst"), (".json", ".yaml", ".yml")
+_TEXT = "", ".txt", ".csv", ".tsv", ".list", ".lst", ".part", ".jsonl"
+_NESTED = ".json", ".yaml", ".yml"
 _BINARY = ".xlsx", ".xls", ".pkl", ".npy", ".npz", ".mat"
 _WAY_OUT = "Write lists such as test.txt with an image's name on each line, or move this file away."
-_IMAGE = re.compile(f"(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))})(?![^\\s,;|\"'])", re.I)
+_IMAGE = re.compile(f"(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))})(?![^\\s,;|\"'\\]}}])", re.I)
 _HEADER = re.compile(r"\b(image|img|file|name|path|id|photo|frame)[a-z_]*(?![\w./-])", re.I)
-_COLUMN = re.compile(rb"[^\n]*\b(split|subset|set|partition|phase)\b", re.I)
+_SPLIT_WORD = re.compile(rb"\b(train|val|test|split|subset)", re.I)
+_REPORT = re.compile(r"(?<![a-z])(log|pred(iction)?|result|score|metric|stat|error)s?(?![a-z])")
+_PROSE = re.compile(r"(?<!\S)[a-z]{2,} [a-z]{2,}(?!\S)", re.I)
+_COLUMN = re.compile(r"(^|[,;\t])\W*(split|subset|set|partition)\W*([,;\t]|$)", re.I)
 _HELD_OUT = re.compile(r"(?<![a-z])(eval(uation)?|hold.?out|held.?out|dev)(?![a-z])", re.I)
 _TRAINING = "train", "trainval"
 
@@ -64,24 +68,24 @@ def is_class_list(tree: Tree, file: str) -> bool:
 def apply_lists(tree: Tree, parts: list[Part], problems: list[Problem]) -> list[Part]:
     """Follow the lists that the format has not read. Their images leave the training split."""
     roles, lists = {role_of(part.name) for part in parts} - {None}, []
-    for name, file, lines, is_certain in _find_lists(tree):
+    for name, file, lines in _find_lists(tree):
         path, role = tree.path(file), role_of(name)
-        find = partial(tree.image, homes=[parent(file)], role=role)
-        hits = sum(isinstance(item, str) for item in read_list(path, lines[:20], find))
-        if not is_certain and 2 * hits < len(lines[:20]):
-            continue
         is_split = role or _HELD_OUT.search(name)
         if role in roles if is_split else len(roles) > 1:
             problems.append(Problem.remark(path, "not used, as the labels have their own splits"))
             continue
+        find = partial(tree.image, homes=[parent(file)], role=role)
         items = [tree.path(x) if isinstance(x, str) else x for x in read_list(path, lines, find)]
         names_images = any(isinstance(item, str) for item in items) or _IMAGE.search(lines[-1])
-        if not (is_split and names_images):
-            cause = f"it seems to list splits, but {lines[-1]!r:.80} is not understood"
+        cause = f"it seems to list splits, but {lines[-1]!r:.80} is not understood"
+        if is_split and names_images:
+            lists.append((name, path, items))
+        elif len(roles) > 1:
+            problems.append(Problem.remark(path, f"{cause}, so the labels' own splits are used"))
+        else:
             raise UserError(f"{path}: {cause}. {_WAY_OUT}")
-        lists.append((name, path, items))
     for file in () if roles or lists else tree.files(*_BINARY):
-        if "split" in (name := Path(file).stem.lower()) or subset(name):
+        if "split" in (name := Path(file).stem.lower()) or folder_role(f"{name}/") == "test":
             raise UserError(
                 f"{tree.path(file)}: it seems to list splits, but is no text. {_WAY_OUT}"
             )
@@ -131,51 +135,81 @@ def _reassign(
     return result
 
 
-def _find_lists(tree: Tree) -> Iterator[tuple[str, str, list[str], bool]]:
-    """Each possible list's name, file and lines, and whether it is surely a list.
-
-    test.txt is, and test_log.txt may be. A table or a JSON file can hold several lists.
-    """
+def _find_lists(tree: Tree) -> Iterator[tuple[str, str, list[str]]]:
+    """Each list's name, file and lines."""
     for file in tree.files(*_TEXT, *_NESTED):
         path, (name, suffix) = tree.path(file), os.path.splitext(file[len(parent(file)) :].lower())  # noqa: PTH122
         name = re.sub("(?<=[a-z])(?=list|file|image|img|ids|name)", "_", name)  # As in testlist.
+        if path in tree.lists_read or tree.has_image(file) or _REPORT.search(name):
+            continue
+        if tree.lists_read and re.search(r"ImageSets/(?!Main/)[^/]+/", file, re.I):
+            continue
         in_folder = suffix in (".txt", ".csv") and folder_role(file)
-        is_named = role_of(name) or "split" in name or _HELD_OUT.search(name) or in_folder
-        if not (
-            is_named or (suffix in (".csv", ".tsv") and _COLUMN.match(read_opening(path, 999)))
-        ):
-            continue
-        if (
-            path in tree.lists_read
-            or tree.has_image(file)
-            or (name not in (*_TRAINING, "val", "test") and is_label_file(path))
-        ):
-            continue
-        if re.search(r"ImageSets/(?!Main/)[^/]+/", file, re.I) or is_class_list(tree, file):
-            continue
+        is_named = bool(role_of(name) or "split" in name or _HELD_OUT.search(name) or in_folder)
         is_plain = bool(subset(name)) and suffix in _TEXT and not re.search(r"\d", name)
         try:
-            lines, by_role = _lines(path), defaultdict(list)
+            if not (is_named or _SPLIT_WORD.search(read_opening(path, 999))):
+                continue
+            if (not is_plain and is_label_file(path)) or is_class_list(tree, file):
+                continue
+            lines = _lines(path)
         except UserError:
-            if is_plain or "split" in name:
+            if is_plain or ("split" in name and read_opening(path, 1)):
                 raise
             continue
-        for line in lines:
-            # Fields without digits only, since images have names such as train_7.
-            words = filter(re.compile("[a-z_]+").fullmatch, re.split(r"[\s,;|\"':]+", line.lower()))
-            roles = [word for word in words if subset(word) or _HELD_OUT.fullmatch(word)]
-            by_role[roles[-1] if roles else ""].append(line)
-        unassigned = by_role.pop("", [])
-        if len(by_role) > bool(role_of(name)) and 2 * len(unassigned) < len(lines):
-            is_certain = "split" in name or not is_named
-            yield from ((parent(file) + role, file, x, is_certain) for role, x in by_role.items())
-            yield from (("", file, [line], False) for line in unassigned)
-        elif lines and is_named:
-            yield parent(file) + name, file, lines, is_plain
+        if not lines:
+            continue
+        if lists := _lists_in_table(tree, file, name, lines):
+            yield from lists
+        elif is_named and (
+            _names_images(tree, file, lines) or (is_plain and not _PROSE.search(lines[-1]))
+        ):
+            # Which flag in a train_test_split.txt means which split is not known.
+            yield "" if re.search("train.*test", name) else parent(file) + name, file, lines
+
+
+def _lists_in_table(
+    tree: Tree, file: str, name: str, lines: list[str]
+) -> list[tuple[str, str, list[str]]]:
+    """Where each line says its split. Counts, shares and a class named train are no such table."""
+    by_role = defaultdict[str, list[str]](list)
+    for line in lines:
+        # Fields without digits only, since images have names such as train_7.
+        words = filter(re.compile("[a-z_]+").fullmatch, re.split(r"[\s,;|\"':]+", line.lower()))
+        roles = [word for word in words if subset(word) or _HELD_OUT.fullmatch(word)]
+        by_role[roles[-1] if roles else ""].append(line)
+    others, is_meant = by_role.pop("", []), "split" in name or _COLUMN.search(lines[0])
+    if len(by_role) < (1 if is_meant and not role_of(name) else 2) or 2 * len(others) >= len(lines):
+        return []
+    is_long = 2 * len(lines) > max(8, len(tree.images))
+    has_ids = any(x[1:] and len(re.split(r"[\s,;|]+", x[1])) == 2 for x in by_role.values())
+    names_images = partial(_names_images, tree, file)
+    if not ((is_meant and (is_long or has_ids)) or any(map(names_images, by_role.values()))):
+        return []
+    unknown = [("", file, [line]) for line in others if names_images([line])]
+    return [(parent(file) + role, file, some) for role, some in by_role.items()] + unknown
+
+
+def _names_images(tree: Tree, file: str, lines: list[str]) -> bool:
+    """Whether most of the first lines do. Any file holds numbers, so one counts only if alone."""
+
+    def find(line: str, name: str) -> str:
+        fields = [x for x in re.split(r"[\s,;|]+", line) if not subset(x)]
+        if name.replace(".", "").isdigit() and len(fields) > 1:
+            raise Missing
+        return tree.image(name, [parent(file)], None)
+
+    hits = 0
+    for line in lines[:20]:
+        try:
+            hits += bool(_read_line(line, partial(find, line)))
+        except ValueError as error:
+            hits += not isinstance(error, Missing)
+    return 2 * hits >= len(lines[:20])
 
 
 def _lines(path: str) -> list[str]:
-    """In JSON and YAML, a line for each value, with the keys above it."""
+    """In JSON and YAML, a line for each value or each object in a list, with the keys above it."""
     if not path.lower().endswith(_NESTED):
         return read_lines(path)
     if path.lower().endswith(".json"):
@@ -186,24 +220,27 @@ def _lines(path: str) -> list[str]:
     while pending and not (isinstance(content, dict) and "names" in content):
         keys, value = pending.pop()
         if isinstance(value, list):
-            pending += ((keys, item) for item in value[::-1])
-        elif not isinstance(value, dict):
-            lines.append(f"{keys}{value}")
-        elif isinstance(value.get("split"), str):
-            lines.append("\t".join(x for x in value.values() if isinstance(x, str)))
+            pending += ((keys, _joined(item)) for item in value[::-1])
+        elif isinstance(value, dict):
+            pending += ((f"{keys}{key}\t", item) for key, item in reversed(value.items()))
         else:
-            pending += ((f"{key}\t", item) for key, item in reversed(value.items()))
+            lines.append(f"{keys}{value}")
     return lines
+
+
+def _joined(item: Any) -> Any:
+    texts = [x for x in item.values() if isinstance(x, str)] if isinstance(item, dict) else []
+    return "\t".join(texts) or item
 
 
 def _read_line(line: str, find: Callable[[str], str]) -> list[str]:
     """Try the whole line, then its columns, then its words. Only the last may not hold spaces."""
     ends = list(_IMAGE.finditer(line))
-    attempts = [[line], re.split(r"[,;|\t]", line), re.split(r"[\s,;|]+", line)]
+    attempts = [[line], re.split(r'[,;|\t"]', line), re.split(r"[\s,;|]+", line)]
     attempts.insert(2, [line[: end.end()] for end in ends[:1]])
     for fields in attempts[:1] if line.startswith("#") else attempts:
         found = {}
-        for field in (field.strip(" \"'") for field in fields):
+        for field in (field.strip(" \"'[]{}") for field in fields):
             # Further images are in the split too, unless they are of another type, as masks are.
             if not ends or (_IMAGE.findall(field) == [ends[0][0]] and field.endswith(ends[0][0])):
                 with suppress(Missing):

@@ -27,6 +27,8 @@ WRITERS = {
         ("coco", "{}_labels.csv", "filename,x1,y1\n", '"{0}.jpg",3,4'),
         ("yolo", "ImageSets/Main/{}.txt", "", "{0}"),
         ("yolo", "lists/2007_{}.txt", "", "C:\\my data\\{0}.jpg 1,2,30,40,0"),
+        ("voc", "{}.jsonl", "", '{{"image": "{0}.jpg"}}'),
+        ("voc", "ImageSets/Segmentation/{}.txt", "", "{0}"),
         ("yolo", "{}.csv", ";id\n", "0;{0}"),
     ],
 )
@@ -50,13 +52,29 @@ ROWS = [(f"{image}.jpg", split) for split, labels in SPLITS.items() for image in
         ),
         ("splits.json", json.dumps([{"file": image, "split": split} for image, split in ROWS])),
         ("split.yaml", "\n".join(map(": ".join, ROWS))),
+        ("partition.txt", "\n".join(map("\t".join, ROWS))),
+        ("dataset.json", json.dumps({k: {"files": list(v)} for k, v in SPLITS.items()})),
     ],
-    ids=range(4),
+    ids=range(6),
 )
 def test_one_file_for_all_splits(file, text):
     WRITERS["voc"]()
     put(f"d/{file}", text)
     assert read() == SPLITS
+
+
+@pytest.mark.parametrize(
+    ("file", "text"),
+    [
+        ("test.txt", "['p7.jpg', 'g h.jpg']"),
+        ("test.json", json.dumps([{"image": f"{name}.jpg", "w": 64, "h": 48} for name in TEST])),
+    ],
+    ids=range(2),
+)
+def test_a_list_as_a_program_prints_it(file, text):
+    WRITERS["voc"]()
+    put(f"d/{file}", text)
+    assert read()["test"] == TEST
 
 
 @pytest.mark.parametrize(
@@ -91,6 +109,8 @@ def test_listed_test_images_leave_a_val_that_repeats_train():
         ("test.txt", "6\n7", "'7' is not understood"),
         ("split.txt", "[train]\nb\nc\nd\n[test]\ne\nf", "not understood"),
         ("splits.json", '{"train": [0, 1], "test": [2]}', "not understood"),
+        ("test.txt", "# the rows\n6\n7", "not understood"),
+        ("train_test_split.txt", "b 1\nc 1\nd 1\ne 0\nf 0", "not understood"),
         ("test.txt", "e.jpg\nx.jpg", "there is no image 'x.jpg'"),
         ("splits.csv", "b,train\nc,train\ne,test\nf,tset", "'f,tset' is not understood"),
         ("test.txt", "1,2,3,4,5", "not understood"),
@@ -106,9 +126,24 @@ def test_a_list_that_is_not_understood_is_refused(file, text, cause):
         read()
 
 
+def test_a_list_that_is_not_understood_is_reported_beside_the_labels_own_splits():
+    export("yolo", "d")
+    put("d/test.csv", "id\n17\n18")
+    assert read() == {"train": TRAIN, "val": VAL}
+    assert "'18' is not understood" in said()
+
+
 def test_other_files_with_such_names_are_no_lists():
-    WRITERS["voc"]()
+    voc("d/JPEGImages", "d/Annotations", dict(enumerate(ALL.values())))  # Named 0.jpg and so on.
     before = read()
+    put("d/history.csv", "epoch,phase,loss\n" + "1,train,0.5\n1,val,0.6\n" * 5)
+    put("d/counts.csv", "split,images\ntrain,6,7\nval,2,3")
+    put("d/train_loss.txt", "1 0.5\n2 0.4")
+    put("d/test_predictions.csv", "image,score\n1.jpg,0.9")
+    put("d/split_info.json", '{"train": 0.8, "val": 0.2}')
+    put("d/split_notes.txt", "train is most\ntest is the rest")
+    put("d/test.txt", "hello world")
+    put("d/train.npy", "")
     put("d/train_log.txt", "epoch 1\ncaf\xe9".encode("latin-1"))
     put("d/val_scores.json", '{"map": 0.5}')
     put("d/train.yaml", "lr: 0.1\nepochs: 3")

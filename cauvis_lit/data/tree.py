@@ -25,6 +25,7 @@ _ROLES = (
 )
 _ROLE_WORD = re.compile(f"(?<![a-z])(?:{_ROLES})(?:set)?(?![a-z])")
 _ROLE_FOLDER = re.compile(rf"(?:(?:obj|{_KINDS})[-_ ])?(?:{_ROLES})[-_ ]?(?:\d*|data|set|{_KINDS})")
+_USUAL = frozenset({".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"})
 _NOT_DATA = {"__MACOSX", "@eaDir", "SegmentationClass", "SegmentationObject"}
 # Where Ultralytics and YOLOv5 save detections, which look just like labels.
 _YOLO_RUNS = re.compile(r"(.*/)?runs/(detect|segment|pose|obb|classify|[^/]+/exp\d*)/")
@@ -57,7 +58,14 @@ class Tree:
         self.passed_over: list[Problem] = []
         self.lists_read: set[str] = set()  # The split lists that a format has read itself.
         self._walk("", {root.resolve(), *(folder.resolve() for folder in skipped)})
-        self.images = self.files(*IMAGE_SUFFIXES)
+        self.images, usual = self.files(*_USUAL), set(map(stem, self.files(*_USUAL)))
+        for file in self.files(*IMAGE_SUFFIXES - _USUAL):
+            if stem(file) in usual:  # Such as a depth map, or a copy for the web.
+                kind = "images with the name of one in a more usual format, left out"
+                self.passed_over.append(Problem(kind, self.path(file)))
+            else:
+                self.images.append(file)
+        self.images.sort()
         for file in self.files(*UNSUPPORTED_SUFFIXES):
             self.passed_over.append(
                 Problem("images of an unsupported format, left out", self.path(file))

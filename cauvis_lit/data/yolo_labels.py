@@ -87,9 +87,9 @@ def _rows(path: str) -> Iterator[tuple[int, list[str]]]:
     for number, line in enumerate(read_text(path, ANNOTATION_MIB).splitlines(), 1):
         line = line.partition("#")[0].strip()
         if "," in line or ";" in line:
-            # Within a field a comma is a decimal one, unless nothing else separates the fields.
-            line = re.sub(r";|,\s|,$", " ", line)
-            line = line.replace(",", " " if "." in line and len(line.split()) == 1 else ".")
+            # Within a field a comma is a decimal one, unless that has a point already.
+            fields = re.sub(r";|,\s|,$", " ", line).split()
+            line = " ".join(x.replace(",", " " if "." in x else ".") for x in fields)
         if words := line.split():
             yield number, words
 

@@ -8,6 +8,7 @@ from itertools import chain
 from urllib.parse import unquote
 
 from cauvis_lit.data.class_names import fold
+from cauvis_lit.data.parsing import read_opening
 from cauvis_lit.data.problems import ERROR, Problem
 from cauvis_lit.data.tree import (
     ORPHANS,
@@ -25,6 +26,7 @@ from cauvis_lit.data.yolo_names import NAMES_FILE
 # Texts elsewhere with the names of images are more often detections.
 _LABEL_FOLDER = re.compile("label|annot|obj_.*_data", re.I)
 _UPLOAD_PREFIX = re.compile(r"^([0-9a-f]{8}(-|__))+")  # Label Studio adds it to a file's name.
+_SHAPES = re.compile(rb'<object\b|"(label|points|bbox)"')  # Not in a file of a camera's settings.
 
 _Words = tuple[str, ...]
 
@@ -102,7 +104,8 @@ class LabelFiles:
             for part in _parts(_words(file)):
                 parts[part].append(file)
         for file in filter(self.tree.has_image, self.tree.files(".xml", ".json")):
-            parts[_words(file)].append(file)
+            if _SHAPES.search(read_opening(self.tree.path(file), 2**14)):
+                parts[_words(file)].append(file)
         return whole, parts
 
 

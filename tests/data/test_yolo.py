@@ -94,7 +94,6 @@ def test_a_respelt_label_file_finds_its_image(image, label):
         ("x", "labels/x (1).txt"),
         ("img_7", "labels/photo7.txt"),
         ("x_small", "labels/x.txt"),
-        ("x", "images/x.json"),
     ],
 )
 def test_an_image_whose_labels_may_be_astray_is_no_background(image, label):
@@ -124,3 +123,26 @@ def test_labels_in_a_folder_of_any_name_and_splits_without_class_names():
     put("d/classes.txt", "\n".join(NAMES))
     put("d/data.yaml", "train: a\nval: b\nnc: 3")
     assert read() == CLEAN
+
+
+def test_an_image_with_labels_in_another_format_is_no_background():
+    export("yolo", "d")
+    Path("d/train/labels/c.txt").unlink()
+    put("d/train/images/c.json", '{"shapes": [{"label": "dog"}]}')
+    assert "c" not in read()["train"]
+    assert "c.jpg: train/images/c.json" in said()
+
+
+def test_files_that_only_share_an_images_name_change_nothing():
+    export("yolo", "d")
+    Path("d/train/labels/c.txt").unlink()
+    put("d/train/images/c.json", '{"exposure": 0.01}')
+    put("d/train/images/b.pgm", b"P5 1 1 255\n\0")
+    assert read() == CLEAN
+    assert "b.pgm" in said()
+
+
+def test_commas_separate_numbers_that_have_points():
+    export("yolo", "d")
+    put("d/valid/labels/e.txt", "0 0.25,0.25 0.5,0.25 0.5,0.5 0.25,0.5")
+    assert read()["val"]["e"] == [("dog", 16, 12, 32, 24)]

@@ -19,7 +19,7 @@ def to_uint8(pixels: np.ndarray, pixel_range: PixelRange | None) -> np.ndarray:
     if pixels.dtype == np.uint8:
         return pixels
     if pixel_range is None or not _suits(pixels, pixel_range):
-        pixel_range = _range_of(_levels(pixels), _LEAST_SHARE)
+        pixel_range = _converted_range(pixels) or _range_of(_levels(pixels), _LEAST_SHARE)
     low, high = pixel_range
     with np.errstate(over="ignore"):  # Missing data is often marked with the lowest float.
         scaled = (pixels.astype(np.float32) - low) * (256 / (high - low))
@@ -39,6 +39,16 @@ def find_range(images: Iterable[np.ndarray]) -> PixelRange | None:
     if np.median([np.ptp(some) for some in inside if some.size]) < _LEAST_SHARE * (high - low):
         return None
     return _range_of(joined, 1 / 2)
+
+
+def _converted_range(pixels: np.ndarray) -> PixelRange | None:
+    """That of 8-bit values in a wider type, so that a dark or foggy photograph stays as it was."""
+    values = _sample(pixels).astype(np.float64)
+    for white in (1.0, 255.0) if pixels.itemsize > 2 else ():
+        if 0 <= pixels.min() <= pixels.max() <= white:
+            levels = values * (255 / white)
+            return (0.0, white) if np.allclose(levels, levels.round(), 1e-6, 0) else None
+    return None
 
 
 def _suits(pixels: np.ndarray, pixel_range: PixelRange) -> bool:

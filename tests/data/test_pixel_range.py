@@ -130,3 +130,10 @@ def test_a_run_from_before_the_setting_keeps_the_full_range(thermal, cli):
     torch.save(content, path)
     cli("fit", "-c", TINY, "--trainer.max_time=00:00:00:00", status=124)
     assert settings_of(Checkpoint.read(path)).data().pipeline.pixel_range == SIXTEEN_BITS
+
+
+@pytest.mark.parametrize("darkest", [0, 120])
+def test_a_dark_or_foggy_photograph_is_the_same_in_any_wide_type(darkest):
+    photo = np.random.default_rng(0).integers(darkest, darkest + 20, (9, 9, 3), np.uint8)
+    for wide in (photo / 255, photo.astype("f4") / 255, photo.astype("f4"), photo.astype("i4")):
+        assert (as_rgb(wide) == photo).all()

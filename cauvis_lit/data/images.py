@@ -34,8 +34,12 @@ _FORMATS = "JPEG", "PNG", "BMP", "WEBP", "AVIF", "GIF", "JPEG2000", "PPM", "TGA"
 _FILE_MIB, _MEGAPIXELS = 512, 150
 _TOO_LARGE = f"larger than the limit of {_MEGAPIXELS} million pixels"
 _END_MARKS = {"JPEG": b"\xff\xd9", "PNG": b"IEND"}
-# libjpeg only warns of these, and fills in the pixels that are lost.
-_LOST_DATA = re.compile("premature end|bad (Huffman|arithmetic) code|instead of RST", re.I)
+# OpenCV fills in the pixels that these lose. Stray bytes often look like a marker, which ends them.
+_LOST_DATA = re.compile(
+    "premature end|bad (Huffman|arithmetic) code|instead of RST"
+    "|Unsupported (marker|JPEG process)|Invalid JPEG file structure|Bogus",
+    re.I,
+)
 _SPARE_DATA = re.compile(r"\d\d extraneous bytes before marker 0xd\d")
 
 

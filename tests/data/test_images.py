@@ -111,6 +111,15 @@ def test_skip_broken_leaves_out_a_file_with_damage_in_its_middle(suffix, image):
     assert "images of an unsupported format, left out: 1" in said
 
 
+@pytest.mark.parametrize("marker", [0x7E, 0xC0, 0xC5, 0xC4, 0xD8])
+def test_stray_bytes_within_a_jpeg_are_damage(marker):
+    data = bytearray(cv2.imencode(".jpg", np.tile(PIXELS, (4, 4, 1)))[1])
+    data[len(data) // 2 : len(data) // 2 + 2] = 0xFF, marker
+    Path("a.jpg").write_bytes(data)
+    with pytest.raises(UserError, match=r"a\.jpg: a damaged"):
+        read_pixels(Path("a.jpg"))
+
+
 @pytest.mark.parametrize("mode", ["RGB", "RGBA", "L", "P"])
 def test_every_mode_becomes_rgb(mode, tmp_path):
     image = Image.fromarray(PIXELS).convert(mode)

@@ -1,7 +1,7 @@
 """`predict`: detect objects in images and videos, draw them, and list them in `detections.json`."""
 
 from argparse import Namespace
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import chain, islice, repeat
@@ -35,7 +35,7 @@ from cauvis_lit.training.settings import Settings
 from cauvis_lit.watch import watch
 
 _DETECTIONS, _COCO_RESULTS = "detections.json", "coco_results.json"
-_KEPT_SUFFIXES = {".jpeg", ".jpg", ".mp4", ".png", ".tif", ".tiff", ".webp"}
+_KEPT_SUFFIXES = {".bmp", ".jpeg", ".jpg", ".mp4", ".png", ".tif", ".tiff", ".webp"}
 
 _Found = list[dict[str, Any]]
 _Result = tuple[dict[str, Any], _Found] | UserError  # The first part names the image or frame.
@@ -68,11 +68,14 @@ def _is_video(path: Path) -> bool:
     return path.suffix.lower() in VIDEO_SUFFIXES
 
 
-def _drawn_name(name: str) -> str:
-    """Of the picture or video of a file's detections."""
+def _drawn_name(name: str, names: Container[str]) -> str:
+    """Of the picture or video of a file's detections. It is not that of another file's."""
     if (path := Path(name)).suffix.lower() in _KEPT_SUFFIXES:
         return name
-    return f"{name}.mp4" if _is_video(path) else f"{name}.png"
+    suffix = ".mp4" if _is_video(path) else ".png"
+    while name in names:
+        name += suffix
+    return name
 
 
 def _find_files(source: Path, folder: Path) -> tuple[dict[str, Path], list[str]]:
@@ -114,6 +117,7 @@ class Prediction:
     def run(self, files: dict[str, Path]) -> None:
         """One bad file must not cost all the others' results, so its error comes last."""
         self._output, self._signal = OutputFolder(self.folder, "predict"), 0
+        self._drawn = {name: _drawn_name(name, files) for name in files}
         if first := self.fabric.is_global_zero:
             self._claim(files)
         self.fabric.barrier()
@@ -130,7 +134,7 @@ class Prediction:
             raise Stopped(message, 128 + self._signal)
 
     def _claim(self, files: dict[str, Path]) -> None:
-        drawn = list(map(_drawn_name, files)) if self.pictures else []
+        drawn = list(self._drawn.values()) if self.pictures else []
         sources = {path.resolve() for path in files.values()}
         for path in (self.folder / name for name in drawn):
             if path.resolve() in sources:
@@ -212,7 +216,7 @@ class Prediction:
                 for frames, inputs in one_ahead(self._rounds(video)):
                     if self.pictures and self.fabric.is_global_zero and not add:
                         add = writer.enter_context(
-                            writing_video(self._output, _drawn_name(name), video.rate)
+                            writing_video(self._output, self._drawn[name], video.rate)
                         )
                     results = chain.from_iterable(from_each_rank(self._detect(inputs)))
                     for frame, found in zip(frames, results, strict=True):
@@ -247,7 +251,7 @@ class Prediction:
         return [item for item in found if item["score"] >= self.threshold]
 
     def _save(self, name: str, image: np.ndarray, found: _Found) -> None:
-        self._output.save_picture(_drawn_name(name), self.predictor.draw(image, self._kept(found)))
+        self._output.save_picture(self._drawn[name], self.predictor.draw(image, self._kept(found)))
 
     def _add_frame(self, add: Callable[[Frame], None], frame: Frame, found: _Found) -> None:
         add(frame._replace(image=np.asarray(self.predictor.draw(frame.image, found))))

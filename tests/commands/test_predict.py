@@ -70,7 +70,8 @@ def test_an_earlier_picture_of_any_format_is_replaced(predict, suffix):
     Image.open("photos/a b.JPG").save(f"a.{suffix}")
     for _ in range(2):
         predict(f"--source=a.{suffix}", "--out=out")
-    assert len(list(Path("out").glob("a.*"))) == 1
+    names = [path.name for path in Path("out").glob("a.*")]
+    assert names == ["a.avif.png" if suffix == "avif" else f"a.{suffix}"]
 
 
 def test_weights_that_are_not_finite_are_an_error(predict, trained):
@@ -240,3 +241,11 @@ def test_python_gives_the_commands_detections_for_a_path_an_image_and_an_array(p
     for wrong in (pixels * 1j, pixels.transpose(2, 0, 1), pixels[:0], None):
         with pytest.raises(UserError, match="an image is"):
             predictor(wrong)
+
+
+def test_an_added_ending_never_gives_two_pictures_one_name(predict):
+    Image.new("RGB", (40, 30)).save("photos/more/wide.gif")
+    Path("photos/more/wide.png").rename("photos/more/wide.gif.png")
+    predict("--source=photos/more", "--out=out")
+    sizes = {path.name: Image.open(path).size for path in Path("out").glob("*.png")}
+    assert sizes == {"wide.gif.png": (700, 100), "wide.gif.png.png": (40, 30)}

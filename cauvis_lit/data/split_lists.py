@@ -35,7 +35,7 @@ _BINARY = ".xlsx", ".xls", ".pkl", ".npy", ".npz", ".mat"
 _WAY_OUT = "Write lists such as test.txt with an image's name on each line, or move this file away."
 _IMAGE = re.compile(f"(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))})(?![^\\s,;|\"'\\]}}])", re.I)
 _HEADER = re.compile(r"\b(image|img|file|name|path|id|photo|frame)[a-z_]*(?![\w./-])", re.I)
-_SPLIT_WORD = re.compile(rb"\b(train|val|test|split|subset)", re.I)
+_SPLIT_WORD = re.compile(rb"\b(train|val(?!ue)|test|split|subset)", re.I)
 _REPORT = re.compile(r"(?<![a-z])(log|pred(iction)?|result|score|metric|stat|error)s?(?![a-z])")
 _PROSE = re.compile(r"(?<!\S)[a-z]{2,} [a-z]{2,}(?!\S)", re.I)
 _COLUMN = re.compile(r"(^|[,;\t])\W*(split|subset|set|partition)\W*([,;\t]|$)", re.I)
@@ -179,22 +179,23 @@ def _lists_in_table(
         roles = [word for word in words if subset(word) or _HELD_OUT.fullmatch(word)]
         by_role[roles[-1] if roles else ""].append(line)
     others, is_meant = by_role.pop("", []), "split" in name or _COLUMN.search(lines[0])
-    if len(by_role) < (1 if is_meant and not role_of(name) else 2) or 2 * len(others) >= len(lines):
+    fewest = 1 if is_meant and not role_of(name) else 2
+    if not fewest <= len(by_role) < len(lines) - len(others) or 2 * len(others) >= len(lines):
         return []
     is_long = 2 * len(lines) > max(8, len(tree.images))
     has_ids = any(x[1:] and len(re.split(r"[\s,;|]+", x[1])) == 2 for x in by_role.values())
-    names_images = partial(_names_images, tree, file)
+    names_images = partial(_names_images, tree, file, in_table=True)
     if not ((is_meant and (is_long or has_ids)) or any(map(names_images, by_role.values()))):
         return []
     unknown = [("", file, [line]) for line in others if names_images([line])]
     return [(parent(file) + role, file, some) for role, some in by_role.items()] + unknown
 
 
-def _names_images(tree: Tree, file: str, lines: list[str]) -> bool:
+def _names_images(tree: Tree, file: str, lines: list[str], in_table: bool = False) -> bool:
     """Whether most of the first lines do. Any file holds numbers, so one counts only if alone."""
 
     def find(line: str, name: str) -> str:
-        fields = [x for x in re.split(r"[\s,;|]+", line) if not subset(x)]
+        fields = [x for x in re.split(r"[\s,;|]+", line) if not (in_table and subset(x))]
         if name.replace(".", "").isdigit() and len(fields) > 1:
             raise Missing
         return tree.image(name, [parent(file)], None)
@@ -221,6 +222,8 @@ def _lines(path: str) -> list[str]:
         keys, value = pending.pop()
         if isinstance(value, list):
             pending += ((keys, _joined(item)) for item in value[::-1])
+        elif isinstance(value, dict) and isinstance(value.get("split"), str):
+            lines.append(f"{keys}{_joined(value)}")
         elif isinstance(value, dict):
             pending += ((f"{keys}{key}\t", item) for key, item in reversed(value.items()))
         else:

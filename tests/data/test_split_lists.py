@@ -54,8 +54,9 @@ ROWS = [(f"{image}.jpg", split) for split, labels in SPLITS.items() for image in
         ("split.yaml", "\n".join(map(": ".join, ROWS))),
         ("partition.txt", "\n".join(map("\t".join, ROWS))),
         ("dataset.json", json.dumps({k: {"files": list(v)} for k, v in SPLITS.items()})),
+        ("index.json", json.dumps({image: {"split": split, "w": 64} for image, split in ROWS})),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_one_file_for_all_splits(file, text):
     WRITERS["voc"]()
@@ -138,6 +139,8 @@ def test_other_files_with_such_names_are_no_lists():
     before = read()
     put("d/history.csv", "epoch,phase,loss\n" + "1,train,0.5\n1,val,0.6\n" * 5)
     put("d/counts.csv", "split,images\ntrain,6,7\nval,2,3")
+    put("d/split_counts.txt", "train 6\ntest 2")
+    put("d/info.json", '{"train": 6, "test": 2}')
     put("d/train_loss.txt", "1 0.5\n2 0.4")
     put("d/test_predictions.csv", "image,score\n1.jpg,0.9")
     put("d/split_info.json", '{"train": 0.8, "val": 0.2}')

@@ -1,6 +1,7 @@
 """The command line. Nothing heavy is imported before a command runs, so help comes at once."""
 
 import argparse
+import gc
 import importlib
 import logging
 import os
@@ -11,6 +12,7 @@ import warnings
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
+from types import ModuleType
 
 from cauvis_lit.errors import Stopped, UserError
 from cauvis_lit.streams import outlive_streams
@@ -63,7 +65,7 @@ def main(words: Sequence[str] | None = None) -> int:
     try:
         with watch.watching():
             command = f"cauvis_lit.commands.{arguments.command.replace('-', '_')}"
-            module = importlib.import_module(command)
+            module = sys.modules.get(command) or _import_quickly(command)
             for name in ("lightning.pytorch", "lightning.fabric"):
                 logging.getLogger(name).setLevel(logging.WARNING)
             module.run(arguments, overrides)
@@ -78,6 +80,16 @@ def main(words: Sequence[str] | None = None) -> int:
         print("error:", _explain(error, arguments.debug), file=sys.stderr)
         return error.status if isinstance(error, UserError) else 1
     return 0
+
+
+def _import_quickly(name: str) -> ModuleType:
+    """The libraries' objects stay for good, and searching them for garbage takes seconds."""
+    gc.disable()
+    try:
+        return importlib.import_module(name)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _explain(error: Exception, debug: bool) -> str:

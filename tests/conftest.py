@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from types import SimpleNamespace
@@ -15,6 +16,11 @@ torch.set_num_threads(1)  # Two test processes run side by side.
 os.environ["OMP_NUM_THREADS"] = "1"
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Searching the libraries for garbage would take much of each export's time.
+    gc.set_threshold(20_000)
 
 
 def pytest_runtest_setup(item):

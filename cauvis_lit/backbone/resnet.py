@@ -96,7 +96,7 @@ class _HalvingPool(nn.Module):
             pooled, first = F.avg_pool2d(x, 2, stride=1, padding=1, count_include_pad=False), 1
         for dim in (2, 3):
             pooled = pooled.index_select(dim, first + 2 * torch.arange((x.shape[dim] + 1) // 2))
-        return pooled
+        return pooled.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)  # Channels-last again.
 
 
 class _FrozenNorm(nn.BatchNorm2d):

@@ -54,15 +54,16 @@ def run(arguments: Namespace, overrides: list[str]) -> None:
     kept = {
         name: earlier[name] for name in earlier if name not in writers and (folder / name).exists()
     }
-    if kept and before.get("weights") != weights:
-        raise UserError(
-            f"{folder / min(kept)}: it has other weights; export it too, or name another --out"
-        )
     settings = settings_of(checkpoint, arguments.config, [*overrides, "--speed.compile=false"])
     pixel_range = settings.data().pipeline.pixel_range
     batches = _batches(arguments.source, pixel_range)
     plain = settings.trainer_arguments() | {"accelerator": "cpu", "devices": 1, "precision": "32"}
     predictor = Predictor(checkpoint, settings, lone_fabric(plain))
+    made_from: dict[str, Any] = {"weights": weights, "nms_iou": predictor.detector.nms_iou}
+    if kept and (changed := [key for key in made_from if before.get(key) != made_from[key]]):
+        raise UserError(
+            f"{folder / min(kept)}: it has other {changed[0]}; export it too, or name another --out"
+        )
 
     expected = [predictor.detect(predictor.pipeline.batch(list(b.numpy()))) for b in batches]
     for name in ("torch.onnx", "onnxscript", "onnx_ir"):
@@ -86,7 +87,7 @@ def run(arguments: Namespace, overrides: list[str]) -> None:
                 raise UserError(
                     f"{checkpoint.path}: {name} is not kept: only {_words(files[name])}"
                 )
-        about: dict[str, Any] = {"checkpoint": checkpoint.path.name, "weights": weights}
+        about: dict[str, Any] = {"checkpoint": checkpoint.path.name, **made_from}
         about |= {"classes": predictor.classes, "pixel_range": pixel_range, "files": kept | files}
         for path in Path(scratch).iterdir():
             with path.open("rb") as checked, output.writing(path.name) as file:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from os import PathLike
 
-    from cauvis_lit.predictor import Predictor
+    from cauvis_lit.inference.predictor import Predictor
 
 
 def load(checkpoint: "str | PathLike[str]", *words: str, config: str | None = None) -> "Predictor":
@@ -16,6 +16,8 @@ def load(checkpoint: "str | PathLike[str]", *words: str, config: str | None = No
         words: Settings as on the command line, such as `"--trainer.accelerator=cpu"`.
         config: Needed only where the checkpoint names classes of your own.
     """
-    from cauvis_lit.predictor import Predictor  # Only now, so that `--help` comes at once.
+    from cauvis_lit.inference.predictor import (
+        Predictor,  # Only now, so that `--help` comes at once.
+    )
 
     return Predictor.load(checkpoint, words, [config] if config else [])

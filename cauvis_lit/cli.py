@@ -14,9 +14,9 @@ from importlib.metadata import version
 from pathlib import Path
 from types import ModuleType
 
+from cauvis_lit.distributed.signals import watch
 from cauvis_lit.errors import Stopped, UserError
-from cauvis_lit.streams import outlive_streams
-from cauvis_lit.watch import watch
+from cauvis_lit.utils.streams import outlive_streams
 
 _SETTING = re.compile(
     r"--(seed_everything|save_every_minutes|start_from|(model|data|speed|trainer)(\.[^=]+)?)"
@@ -70,7 +70,7 @@ def main(words: Sequence[str] | None = None) -> int:
                 logging.getLogger(name).setLevel(logging.WARNING)
             module.run(arguments, overrides)
     except Stopped as stop:
-        from cauvis_lit.console import out
+        from cauvis_lit.utils.console import out
 
         out.print(str(stop))
         return stop.status

@@ -8,7 +8,7 @@ from cauvis_lit.backbone import Adapter, Backbone, Neck
 from cauvis_lit.errors import UserError
 from cauvis_lit.heads import Head
 from cauvis_lit.layers.nms import suppress_duplicates
-from cauvis_lit.structures import Detections, Predictions, Targets
+from cauvis_lit.structures import BatchDetections, Predictions, Targets
 
 MAX_DETECTIONS = 300
 
@@ -48,7 +48,9 @@ class Detector(nn.Module):
         return [part for part in self.backbone.children() if isinstance(part, Adapter)]
 
     @torch.no_grad()
-    def detect(self, images: Tensor, sizes: Tensor, extents: Tensor | None = None) -> Detections:
+    def detect(
+        self, images: Tensor, sizes: Tensor, extents: Tensor | None = None
+    ) -> BatchDetections:
         """The best pairs of query and class; sizes [B, 2] are the original w, h."""
         answer = self(images, None, extents).decoder
         logits = answer.logits[-1]
@@ -62,5 +64,5 @@ class Detector(nn.Module):
             queries, labels = best // classes, best % classes
         boxes = answer.boxes[-1].gather(1, queries[..., None].expand(-1, -1, 4))
         boxes = box_convert(boxes, "cxcywh", "xyxy").clamp(0, 1) * sizes.repeat(1, 2)[:, None]
-        found = Detections(boxes, scores, labels)
+        found = BatchDetections(boxes, scores, labels)
         return suppress_duplicates(found, self.nms_iou) if self.nms_iou < 1 else found

@@ -114,7 +114,7 @@ class Predictions(NamedTuple):
         return {name: item for name, item in self._asdict().items() if item is not None}
 
 
-class Detections(NamedTuple):
+class BatchDetections(NamedTuple):
     """The D best detections of each image, best first. Rows of zeros replace what NMS removed."""
 
     boxes: Tensor  # [B, D, 4], xyxy in original pixels
@@ -122,7 +122,7 @@ class Detections(NamedTuple):
     labels: Tensor  # [B, D]
 
 
-class TrueBoxes(NamedTuple):
+class GroundTruth(NamedTuple):
     """The labelled boxes of a whole data set, a row each, in order of image."""
 
     images: np.ndarray  # [N] indices
@@ -130,11 +130,11 @@ class TrueBoxes(NamedTuple):
     labels: np.ndarray  # [N]
     difficult: np.ndarray  # [N] booleans
 
-    def take(self, rows: np.ndarray | slice) -> "TrueBoxes":
-        return TrueBoxes(*(column[rows] for column in self))
+    def take(self, rows: np.ndarray | slice) -> "GroundTruth":
+        return GroundTruth(*(column[rows] for column in self))
 
 
-class FoundBoxes(NamedTuple):
+class Detections(NamedTuple):
     """The detections in a whole data set, a row each, in order of image."""
 
     images: np.ndarray  # [N] indices
@@ -142,5 +142,5 @@ class FoundBoxes(NamedTuple):
     labels: np.ndarray  # [N]
     scores: np.ndarray  # [N] float32
 
-    def take(self, rows: np.ndarray | slice) -> "FoundBoxes":
-        return FoundBoxes(*(column[rows] for column in self))
+    def take(self, rows: np.ndarray | slice) -> "Detections":
+        return Detections(*(column[rows] for column in self))

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from cauvis_lit.cli import main
-from cauvis_lit.data.shapes import write_shapes
+from cauvis_lit.data.synthetic import write_shapes
 from cauvis_lit.training.settings import Settings
 from tests.helpers import TINY
 

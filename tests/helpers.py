@@ -8,8 +8,8 @@ import av
 import numpy as np
 import torch
 
-from cauvis_lit.data.shapes import draw_scene
-from cauvis_lit.structures import FoundBoxes, Targets, TrueBoxes
+from cauvis_lit.data.synthetic import draw_scene
+from cauvis_lit.structures import Detections, GroundTruth, Targets
 from cauvis_lit.training.checkpoint import Checkpoint
 
 TINY = Path(__file__).with_name("tiny.yaml")
@@ -19,8 +19,10 @@ def as_boxes(truth, found):
     """From rows of image, label, x1, y1, x2, y2 and then difficult, or score."""
     truth, found = (np.float32(rows).reshape(-1, 7) for rows in (truth, found))
     return (
-        TrueBoxes(truth[:, 0].astype(int), truth[:, 2:6], truth[:, 1].astype(int), truth[:, 6] > 0),
-        FoundBoxes(found[:, 0].astype(int), found[:, 2:6], found[:, 1].astype(int), found[:, 6]),
+        GroundTruth(
+            truth[:, 0].astype(int), truth[:, 2:6], truth[:, 1].astype(int), truth[:, 6] > 0
+        ),
+        Detections(found[:, 0].astype(int), found[:, 2:6], found[:, 1].astype(int), found[:, 6]),
     )
 
 

@@ -16,7 +16,7 @@ from signal import SIGINT, SIGKILL, SIGTERM, SIGUSR1, Signals
 import torch
 from lightning.pytorch.callbacks import Callback
 
-from cauvis_lit.data.shapes import write_shapes
+from cauvis_lit.data.synthetic import write_shapes
 from cauvis_lit.training.checkpoint import Checkpoint
 from tests.helpers import TINY, read_json
 

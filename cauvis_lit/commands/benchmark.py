@@ -12,18 +12,18 @@ from contextlib import nullcontext
 import torch
 from lightning import Fabric
 
-from cauvis_lit.console import out
 from cauvis_lit.data import DetectionData
+from cauvis_lit.distributed.gpus import require_working
+from cauvis_lit.distributed.launch import build_fabric, first_alone, launch, precision_of
+from cauvis_lit.distributed.precision import DTYPES
 from cauvis_lit.errors import UserError
 from cauvis_lit.structures import Inputs, Step
-from cauvis_lit.training.gpus import require_working
-from cauvis_lit.training.graphs import cuda_graphs
-from cauvis_lit.training.hardware import build_fabric, first_alone, launch, precision_of
 from cauvis_lit.training.module import DetectionModule
-from cauvis_lit.training.pass_size import size_training_passes
-from cauvis_lit.training.precision import DTYPES
 from cauvis_lit.training.settings import Settings
-from cauvis_lit.training.trial import random_images, with_random_boxes
+from cauvis_lit.training.speed.graphs import cuda_graphs
+from cauvis_lit.training.speed.pass_size import size_training_passes
+from cauvis_lit.training.speed.trial import random_images, with_random_boxes
+from cauvis_lit.utils.console import out
 
 
 def run(arguments: Namespace, overrides: list[str]) -> None:

@@ -11,14 +11,14 @@ from rich import box
 from rich.table import Column, Table
 from rich.text import Text
 
-from cauvis_lit.console import err, out
 from cauvis_lit.data import DetectionData
-from cauvis_lit.data.problems import ERROR, Problem, by_kind, errors_among, printable
-from cauvis_lit.data.survey import SIZES, Survey
+from cauvis_lit.data.checks.problems import ERROR, Problem, by_kind, errors_among, printable
+from cauvis_lit.data.checks.survey import SIZES, Survey
 from cauvis_lit.errors import UserError
-from cauvis_lit.evaluation.contact_sheet import contact_sheet
-from cauvis_lit.outputs import OutputFolder
 from cauvis_lit.training.settings import Settings
+from cauvis_lit.utils.console import err, out
+from cauvis_lit.utils.outputs import OutputFolder
+from cauvis_lit.visualization.contact_sheet import contact_sheet
 
 _SHOWN = 8  # Files of each kind of problem. Errors are all shown, and the JSON has everything.
 

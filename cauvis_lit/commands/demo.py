@@ -5,16 +5,16 @@ from pathlib import Path
 
 from cauvis_lit.commands.fit import fit
 from cauvis_lit.commands.predict import Prediction
-from cauvis_lit.console import err
-from cauvis_lit.data.shapes import write_shapes
-from cauvis_lit.files import make_writable_folder
-from cauvis_lit.predictor import Predictor
+from cauvis_lit.data.synthetic import write_shapes
+from cauvis_lit.distributed.collectives import alone
+from cauvis_lit.distributed.launch import lone_fabric
+from cauvis_lit.inference.predictor import Predictor
 from cauvis_lit.training.checkpoint import Checkpoint
 from cauvis_lit.training.config_files import PACKAGED
-from cauvis_lit.training.hardware import lone_fabric
-from cauvis_lit.training.ranks import alone
 from cauvis_lit.training.run import Run
 from cauvis_lit.training.settings import Settings
+from cauvis_lit.utils.console import err
+from cauvis_lit.utils.files import make_writable_folder
 
 _FOLDER = Path("cauvis-demo")
 _PICTURES = 4  # Of each domain.

@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
-from cauvis_lit.console import err, out
 from cauvis_lit.doctor import comparisons, machine, runs
 from cauvis_lit.doctor.isolation import Result, isolated
 from cauvis_lit.errors import UserError
 from cauvis_lit.training.settings import Settings
+from cauvis_lit.utils.console import err, out
 
 _SECONDS = {"cpu": 100, "gpu": 450}  # Timings and compiling that do not fit in are skipped.
 _CHECK_SECONDS = 150  # A check that takes longer has hung. Several ranks get three times as long.

@@ -17,19 +17,19 @@ from torch import Tensor
 from torch.export import Dim, ExportedProgram
 
 from cauvis_lit.backbone.weights import hash_weights
-from cauvis_lit.console import err, out
 from cauvis_lit.data.images import IMAGE_SUFFIXES, UNSUPPORTED_SUFFIXES, read_image
 from cauvis_lit.data.pixel_range import PixelRange
-from cauvis_lit.data.shapes import draw_scene
+from cauvis_lit.data.synthetic import draw_scene
+from cauvis_lit.distributed.launch import lone_fabric
 from cauvis_lit.errors import UserError, full_message, require_extra
-from cauvis_lit.files import walk_files
-from cauvis_lit.outputs import OutputFolder
-from cauvis_lit.portable import Portable
-from cauvis_lit.predictor import Predictor
-from cauvis_lit.structures import Detections
+from cauvis_lit.inference.portable import Portable
+from cauvis_lit.inference.predictor import Predictor
+from cauvis_lit.structures import BatchDetections
 from cauvis_lit.training.checkpoint import Checkpoint
-from cauvis_lit.training.hardware import lone_fabric
 from cauvis_lit.training.loading import settings_of
+from cauvis_lit.utils.console import err, out
+from cauvis_lit.utils.files import walk_files
+from cauvis_lit.utils.outputs import OutputFolder
 
 _OUTPUTS = ["boxes", "scores", "labels"]
 _SCORE, _PIXELS = 0.002, 1.0  # Within these, two detections are the same.
@@ -154,7 +154,7 @@ def _write_onnx(program: ExportedProgram, path: Path, classes: list[str]) -> _Ru
 _WRITERS = {"pt2": _write_program, "onnx": _write_onnx}
 
 
-def _compare(results: list[Sequence[Any]], expected: list[Detections]) -> dict[str, int]:
+def _compare(results: list[Sequence[Any]], expected: list[BatchDetections]) -> dict[str, int]:
     """How many of the checkpoint's detections are among the results, in whatever order."""
     agree = []
     for result, true in zip(results, expected, strict=True):

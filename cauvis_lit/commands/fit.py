@@ -9,36 +9,36 @@ from typing import Any
 from lightning import Trainer
 
 from cauvis_lit.commands.validate import score_all
-from cauvis_lit.console import err, out
 from cauvis_lit.data import DetectionData
-from cauvis_lit.data.checks import remarks
-from cauvis_lit.data.holdout import SeenImages
+from cauvis_lit.data.checks.holdout import SeenImages
+from cauvis_lit.data.checks.splits import remarks
 from cauvis_lit.data.loaders import measure_range
 from cauvis_lit.data.mirroring import mirroring_remark
 from cauvis_lit.data.sampler import idle_devices
+from cauvis_lit.distributed.collectives import from_each_rank
+from cauvis_lit.distributed.launch import build_trainer, launch
+from cauvis_lit.distributed.precision import DTYPES
+from cauvis_lit.distributed.signals import watch
 from cauvis_lit.errors import UserError, require_positive
-from cauvis_lit.evaluation.table import metrics_table
-from cauvis_lit.training.averaging import Averager
+from cauvis_lit.training.callbacks.checkpointing import Saver
+from cauvis_lit.training.callbacks.ema import Averager
+from cauvis_lit.training.callbacks.evaluation import Scorer
+from cauvis_lit.training.callbacks.loss_monitor import LossMonitor
+from cauvis_lit.training.callbacks.progress import ProgressBar
+from cauvis_lit.training.callbacks.stopping import Ending
 from cauvis_lit.training.checkpoint import Checkpoint
 from cauvis_lit.training.config_files import as_yaml
-from cauvis_lit.training.ending import Ending
-from cauvis_lit.training.graphs import cuda_graphs
-from cauvis_lit.training.hardware import build_trainer, launch
 from cauvis_lit.training.loading import new_module, restore_module
 from cauvis_lit.training.log import RunLog
 from cauvis_lit.training.module import DetectionModule
-from cauvis_lit.training.monitor import LossMonitor
-from cauvis_lit.training.pass_size import size_training_passes
-from cauvis_lit.training.precision import DTYPES
-from cauvis_lit.training.progress import ProgressBar
-from cauvis_lit.training.ranks import from_each_rank
 from cauvis_lit.training.run import Run, identity
-from cauvis_lit.training.saving import Saver
-from cauvis_lit.training.scoring import Scorer
 from cauvis_lit.training.seen_images import prepare_split, record_images
 from cauvis_lit.training.settings import Settings
+from cauvis_lit.training.speed.graphs import cuda_graphs
+from cauvis_lit.training.speed.pass_size import size_training_passes
 from cauvis_lit.training.transfer import start_from
-from cauvis_lit.watch import watch
+from cauvis_lit.utils.console import err, out
+from cauvis_lit.visualization.table import metrics_table
 
 
 def run(arguments: Namespace, overrides: list[str]) -> None:

@@ -5,11 +5,11 @@ from argparse import Namespace
 import torch
 
 from cauvis_lit.backbone.weights import cached_weights
-from cauvis_lit.console import out
-from cauvis_lit.outputs import OutputFolder
 from cauvis_lit.training.checkpoint import Checkpoint
 from cauvis_lit.training.mmdet import convert, read_mmdet
 from cauvis_lit.training.settings import Settings, flatten
+from cauvis_lit.utils.console import out
+from cauvis_lit.utils.outputs import OutputFolder
 
 
 def run(arguments: Namespace, overrides: list[str]) -> None:

@@ -6,15 +6,15 @@ from pathlib import Path
 from PIL import Image
 
 from cauvis_lit.backbone import Backbone, Cauvis
-from cauvis_lit.console import out
 from cauvis_lit.data.images import read_image
+from cauvis_lit.distributed.launch import lone_fabric
 from cauvis_lit.errors import UserError
 from cauvis_lit.evaluation.adapter import measure_adapter
-from cauvis_lit.evaluation.adapter_plots import PICTURES, draw
-from cauvis_lit.outputs import OutputFolder
 from cauvis_lit.training.checkpoint import Checkpoint
-from cauvis_lit.training.hardware import lone_fabric
 from cauvis_lit.training.loading import restore_module, settings_of
+from cauvis_lit.utils.console import out
+from cauvis_lit.utils.outputs import OutputFolder
+from cauvis_lit.visualization.adapter_plots import PICTURES, draw
 
 _FIGURES = "inspect.json"
 

@@ -13,26 +13,26 @@ import numpy as np
 from lightning import Fabric
 from torch.utils.data import Dataset
 
-from cauvis_lit.background import background, one_ahead
-from cauvis_lit.console import err, out, progress_bar
+from cauvis_lit.data.checks.problems import printable
 from cauvis_lit.data.images import IMAGE_SUFFIXES, read_image
-from cauvis_lit.data.problems import printable
 from cauvis_lit.data.sampler import cut
 from cauvis_lit.data.transforms import Pipeline
 from cauvis_lit.data.video import VIDEO_SUFFIXES, Frame, Video
+from cauvis_lit.distributed.collectives import from_each_rank, largest_over_ranks
+from cauvis_lit.distributed.launch import build_fabric, launch
+from cauvis_lit.distributed.signals import watch
 from cauvis_lit.errors import Stopped, UserError
 from cauvis_lit.evaluation.coco_results import CocoResults
-from cauvis_lit.evaluation.video_writer import writing_video
-from cauvis_lit.files import walk_files
-from cauvis_lit.outputs import JsonList, OutputFolder
-from cauvis_lit.predictor import Predictor
+from cauvis_lit.inference.predictor import Predictor
 from cauvis_lit.structures import Inputs
 from cauvis_lit.training.checkpoint import Checkpoint
-from cauvis_lit.training.hardware import build_fabric, launch
 from cauvis_lit.training.loading import settings_of
-from cauvis_lit.training.ranks import from_each_rank, largest_over_ranks
 from cauvis_lit.training.settings import Settings
-from cauvis_lit.watch import watch
+from cauvis_lit.utils.background import background, one_ahead
+from cauvis_lit.utils.console import err, out, progress_bar
+from cauvis_lit.utils.files import walk_files
+from cauvis_lit.utils.outputs import JsonList, OutputFolder
+from cauvis_lit.visualization.video_writer import writing_video
 
 _DETECTIONS, _COCO_RESULTS = "detections.json", "coco_results.json"
 _KEPT_SUFFIXES = {".bmp", ".jpeg", ".jpg", ".mp4", ".png", ".tif", ".tiff", ".webp"}

@@ -9,24 +9,24 @@ from typing import Any
 from lightning import Fabric
 
 from cauvis_lit.backbone.weights import hash_weights
-from cauvis_lit.console import err, out, progress_bar
 from cauvis_lit.data import Split
-from cauvis_lit.data.checks import remarks
+from cauvis_lit.data.checks.splits import remarks
 from cauvis_lit.data.corruptions import CLEAN, CORRUPTIONS, SEVERITIES, Condition, CorruptedBatches
 from cauvis_lit.data.sampler import deal_batches
+from cauvis_lit.distributed.collectives import gather
+from cauvis_lit.distributed.launch import build_fabric, launch, precision_of
+from cauvis_lit.distributed.signals import watch
 from cauvis_lit.errors import UserError, require_extra
+from cauvis_lit.evaluation.metrics import METRICS, score_domain
 from cauvis_lit.evaluation.robustness import mean_performance, robustness_plot, robustness_table
-from cauvis_lit.evaluation.scores import METRICS, score_domain
-from cauvis_lit.outputs import OutputFolder
-from cauvis_lit.predictor import Predictor
+from cauvis_lit.inference.predictor import Predictor
+from cauvis_lit.training.callbacks.evaluation import by_image, join_images
 from cauvis_lit.training.checkpoint import Checkpoint
-from cauvis_lit.training.hardware import build_fabric, launch, precision_of
 from cauvis_lit.training.loading import settings_of
-from cauvis_lit.training.ranks import gather
-from cauvis_lit.training.scoring import by_image, join_images
 from cauvis_lit.training.seen_images import trained_on
 from cauvis_lit.training.settings import Settings
-from cauvis_lit.watch import watch
+from cauvis_lit.utils.console import err, out, progress_bar
+from cauvis_lit.utils.outputs import OutputFolder
 
 _SCORES, _PLOT = "robustness.json", "robustness.png"
 

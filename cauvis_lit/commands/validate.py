@@ -5,23 +5,23 @@ from pathlib import Path
 
 from lightning import Trainer
 
-from cauvis_lit.console import err, out
-from cauvis_lit.data.checks import remarks
+from cauvis_lit.data.checks.splits import remarks
+from cauvis_lit.distributed.launch import build_trainer, launch
+from cauvis_lit.distributed.precision import DTYPES
 from cauvis_lit.errors import UserError
-from cauvis_lit.evaluation.report import write_report
-from cauvis_lit.evaluation.table import metrics_table
-from cauvis_lit.outputs import OutputFolder
+from cauvis_lit.training.callbacks.evaluation import Scorer
+from cauvis_lit.training.callbacks.progress import ProgressBar
 from cauvis_lit.training.checkpoint import Checkpoint
-from cauvis_lit.training.hardware import build_trainer, launch
 from cauvis_lit.training.loading import restore_module, settings_of
 from cauvis_lit.training.module import DetectionModule
-from cauvis_lit.training.pass_size import size_inference_passes
-from cauvis_lit.training.precision import DTYPES
-from cauvis_lit.training.progress import ProgressBar
 from cauvis_lit.training.run import RUNS, Run
-from cauvis_lit.training.scoring import Scorer
 from cauvis_lit.training.seen_images import trained_on
 from cauvis_lit.training.settings import Settings
+from cauvis_lit.training.speed.pass_size import size_inference_passes
+from cauvis_lit.utils.console import err, out
+from cauvis_lit.utils.outputs import OutputFolder
+from cauvis_lit.visualization.report import write_report
+from cauvis_lit.visualization.table import metrics_table
 
 
 def run(arguments: Namespace, overrides: list[str]) -> None:

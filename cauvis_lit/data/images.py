@@ -17,7 +17,7 @@ from PIL import ExifTags, Image, ImageOps
 
 from cauvis_lit.data.pixel_range import PixelRange, to_uint8
 from cauvis_lit.errors import UserError
-from cauvis_lit.files import read_bytes
+from cauvis_lit.utils.files import read_bytes
 
 IMAGE_SUFFIXES = frozenset(
     {".avif", ".bmp", ".gif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg", ".mpo", ".pbm", ".pgm"}

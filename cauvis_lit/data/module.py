@@ -10,8 +10,8 @@ import lightning
 from lightning.pytorch.trainer.states import TrainerFn
 from torch.utils.data import DataLoader, Dataset
 
-from cauvis_lit.data.any_format import AnyFormat
 from cauvis_lit.data.class_names import normalise
+from cauvis_lit.data.formats.any_format import AnyFormat
 from cauvis_lit.data.loaders import ImageBatches, TrainingSteps, default_workers, make_loader
 from cauvis_lit.data.mirroring import choose_flip_probability
 from cauvis_lit.data.sampler import EpochPlan, Share, deal_batches, run_length, share_of

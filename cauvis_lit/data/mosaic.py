@@ -8,7 +8,7 @@ import numpy as np
 from cauvis_lit.data.images import read_image
 from cauvis_lit.data.split import Split
 from cauvis_lit.data.transforms import Pipeline
-from cauvis_lit.structures import TrueBoxes
+from cauvis_lit.structures import GroundTruth
 
 _ZOOMS = 0.75, 1.5  # Of a window, against its image resized as usual.
 _BALANCE = 0.25  # A class's share of the windows goes with this power of its number of boxes.
@@ -50,7 +50,7 @@ class Mosaics:
 
     def _fill(
         self, tile: np.ndarray, image: np.ndarray, row: int, random: np.random.Generator
-    ) -> TrueBoxes:
+    ) -> GroundTruth:
         """Paint a window around one box onto the tile, and give the boxes in the tile's pixels."""
         whole, sides = np.array(image.shape[1::-1]), np.array(tile.shape[1::-1])
         low, high = self.boxes.boxes[row].reshape(2, 2).clip(0, whole)

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from cauvis_lit.data.problems import Problem
+from cauvis_lit.data.checks.problems import Problem
 from cauvis_lit.errors import UserError
-from cauvis_lit.structures import TrueBoxes
+from cauvis_lit.structures import GroundTruth
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Split:
 
     folder: Path
     files: np.ndarray  # The images' names in that folder.
-    truth: TrueBoxes
+    truth: GroundTruth
     other_classes: Counter[str]  # The boxes that were left out, by the name of their class.
     problems: Sequence[Problem] = ()  # All else that was mended or left out.
     sizes: np.ndarray | None = None  # [N, 2] upright widths and heights, if they were read.
@@ -34,7 +34,7 @@ class Split:
     def paths(self) -> list[str]:
         return [str(self.path(index)) for index in range(len(self))]
 
-    def boxes_of(self, index: int) -> TrueBoxes:
+    def boxes_of(self, index: int) -> GroundTruth:
         return self.truth.take(slice(*np.searchsorted(self.truth.images, [index, index + 1])))
 
     def fingerprint(self) -> str:

@@ -11,17 +11,17 @@ from timm.models.vision_transformer import Block
 from torch import Tensor, nn
 
 from cauvis_lit.backbone.fast_layers import use_fast_layers
+from cauvis_lit.distributed.precision import DTYPES
 from cauvis_lit.doctor.isolation import Result, Skipped
 from cauvis_lit.errors import UserError
 from cauvis_lit.layers.linear import MLP
 from cauvis_lit.layers.sampling.check import error_of_kernel, relative_error, tolerance
 from cauvis_lit.layers.sampling.fused import KERNELS
 from cauvis_lit.layers.transformer import EncoderLayer
-from cauvis_lit.training.graphs import cuda_graphs
-from cauvis_lit.training.precision import DTYPES
 from cauvis_lit.training.settings import Settings
-from cauvis_lit.training.speed import Speed
-from cauvis_lit.training.trial import autocast, loss_of, random_images, with_random_boxes
+from cauvis_lit.training.speed.graphs import cuda_graphs
+from cauvis_lit.training.speed.options import Speed
+from cauvis_lit.training.speed.trial import autocast, loss_of, random_images, with_random_boxes
 
 TINY = Path(__file__).with_name("tiny.yaml")
 

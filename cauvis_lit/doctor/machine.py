@@ -12,11 +12,11 @@ from pathlib import Path
 import torch
 
 from cauvis_lit.cli import main
+from cauvis_lit.distributed.gpus import require_working, unseen_gpu
+from cauvis_lit.distributed.launch import build_fabric, precision_of
 from cauvis_lit.doctor.comparisons import TINY
 from cauvis_lit.doctor.isolation import Result
 from cauvis_lit.errors import UserError
-from cauvis_lit.training.gpus import require_working, unseen_gpu
-from cauvis_lit.training.hardware import build_fabric, precision_of
 from cauvis_lit.training.settings import Settings
 
 _PACKAGES = "cauvis-lit", "torch", "torchvision", "lightning", "timm", "triton", "numba"

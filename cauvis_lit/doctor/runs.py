@@ -15,13 +15,13 @@ from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import Callback
 
 from cauvis_lit.cli import main
-from cauvis_lit.data.shapes import write_shapes
+from cauvis_lit.data.synthetic import write_shapes
 from cauvis_lit.doctor.comparisons import TINY
 from cauvis_lit.doctor.isolation import Result, Skipped
 from cauvis_lit.errors import UserError
 from cauvis_lit.layers.sampling.check import relative_error
+from cauvis_lit.training.callbacks.stopping import OUT_OF_TIME
 from cauvis_lit.training.checkpoint import Checkpoint
-from cauvis_lit.training.ending import OUT_OF_TIME
 
 _IMAGES = _STEPS = 16  # Four epochs at four images a step.
 _EXIT_SECONDS = 30  # From a rank's failure until all have ended.

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cauvis_lit.evaluation.voc import IGNORED, WRONG, best_boxes, match, precision_at
-from cauvis_lit.structures import BACKGROUND, FoundBoxes, TrueBoxes
+from cauvis_lit.structures import BACKGROUND, Detections, GroundTruth
 
 RECALLS = np.arange(101) / 100
 THRESHOLDS = np.arange(1001) / 1000
@@ -69,7 +69,7 @@ class Analysis(NamedTuple):
 
 
 def analyse_domain(
-    found: FoundBoxes, truth: TrueBoxes, classes: int, threshold: float | None = None
+    found: Detections, truth: GroundTruth, classes: int, threshold: float | None = None
 ) -> Analysis:
     """Without a threshold, as for the source domain, it takes the domain's own best."""
     curves, counts = {}, np.zeros((2, len(THRESHOLDS)), int)
@@ -97,7 +97,7 @@ def share(part: np.ndarray, whole: np.ndarray | int) -> np.ndarray:
     return part / np.where(whole, whole, np.nan)
 
 
-def _outcomes(found: FoundBoxes, targets: np.ndarray, truth: TrueBoxes) -> Outcomes:
+def _outcomes(found: Detections, targets: np.ndarray, truth: GroundTruth) -> Outcomes:
     """Right detections keep their boxes. A wrong one may then take a missed box of another class.
 
     So the diagonal of the confusion matrix gives the precision and recall of the curves.

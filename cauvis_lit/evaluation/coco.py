@@ -5,12 +5,12 @@ import torch
 from torch import Tensor
 from torchmetrics.detection import MeanAveragePrecision
 
-from cauvis_lit.structures import FoundBoxes, TrueBoxes
+from cauvis_lit.structures import Detections, GroundTruth
 
 _MAX_DETECTIONS = 100  # For each image and class.
 
 
-def coco_precision(found: FoundBoxes, truth: TrueBoxes) -> tuple[float | None, float | None]:
+def coco_precision(found: Detections, truth: GroundTruth) -> tuple[float | None, float | None]:
     """One class's AP over IoU 0.5 to 0.95, and at 0.5; None where it has no box that counts.
 
     Difficult boxes count as crowds. COCO scores each class on its own, so a call for each gives
@@ -40,7 +40,7 @@ def coco_precision(found: FoundBoxes, truth: TrueBoxes) -> tuple[float | None, f
 
 
 def _by_image(
-    images: np.ndarray, rows: FoundBoxes | TrueBoxes, **more: np.ndarray
+    images: np.ndarray, rows: Detections | GroundTruth, **more: np.ndarray
 ) -> list[dict[str, Tensor]]:
     columns = {"boxes": rows.boxes, "labels": rows.labels.astype(np.int64), **more}
     counts = np.diff(np.searchsorted(rows.images, images, "right"), prepend=0).tolist()

@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from cauvis_lit.data.class_names import match_classes
-from cauvis_lit.data.coco import read_ids
+from cauvis_lit.data.formats.coco import read_ids
 from cauvis_lit.errors import UserError
 
 

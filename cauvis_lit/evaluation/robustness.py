@@ -11,8 +11,8 @@ from rich import box
 from rich.table import Column, Table
 
 from cauvis_lit.data.corruptions import GROUPS, SEVERITIES
-from cauvis_lit.evaluation.scores import METRICS
-from cauvis_lit.evaluation.table import LEAST_DIVISOR, per_cent
+from cauvis_lit.evaluation.metrics import METRICS
+from cauvis_lit.visualization.table import LEAST_DIVISOR, per_cent
 
 SHOWN = "ap50"
 

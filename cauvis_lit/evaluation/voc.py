@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from cauvis_lit.structures import FoundBoxes, TrueBoxes
+from cauvis_lit.structures import Detections, GroundTruth
 
 WRONG, IGNORED = -1, -2
 """In a match: a detection that finds no box, and one that is neither right nor wrong."""
@@ -11,7 +11,7 @@ WRONG, IGNORED = -1, -2
 _RECALLS = np.arange(11) * 0.1
 
 
-def average_precision(found: FoundBoxes, truth: TrueBoxes) -> float | None:
+def average_precision(found: Detections, truth: GroundTruth) -> float | None:
     """The AP of one class, or None where it has no box that counts."""
     positives = int(np.count_nonzero(~truth.difficult))
     if not positives:
@@ -19,7 +19,7 @@ def average_precision(found: FoundBoxes, truth: TrueBoxes) -> float | None:
     return float(precision_at(_RECALLS, match(found, truth)[1], positives).mean())
 
 
-def match(found: FoundBoxes, truth: TrueBoxes) -> tuple[np.ndarray, np.ndarray]:
+def match(found: Detections, truth: GroundTruth) -> tuple[np.ndarray, np.ndarray]:
     """The detections' rows, best first, and for each the row of the box that it finds.
 
     A detection goes to the box that it overlaps most, whatever their labels. If that one is
@@ -46,7 +46,7 @@ def precision_at(recalls: np.ndarray, target: np.ndarray, positives: int) -> np.
     return best[np.searchsorted(right / positives, recalls)]
 
 
-def best_boxes(found: FoundBoxes, truth: TrueBoxes) -> np.ndarray:
+def best_boxes(found: Detections, truth: GroundTruth) -> np.ndarray:
     """For each detection, the row of the box in its image with the highest IoU, or -1 under 0.5."""
     row, end = (np.searchsorted(truth.images, found.images, side) for side in ("left", "right"))
     best, best_iou = np.full(len(row), -1), np.zeros(len(row), np.float32)

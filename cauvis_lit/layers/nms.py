@@ -8,14 +8,14 @@ import torch
 from torchvision.ops import box_convert
 
 from cauvis_lit.layers.boxes import overlaps
-from cauvis_lit.structures import Detections
+from cauvis_lit.structures import BatchDetections
 
 # This gives greedy NMS's result unless more than 16 boxes form a chain in which each overlaps the
 # next. As the number is odd, such a chain can only lose boxes, and no duplicate is ever kept.
 _ROUNDS = 15
 
 
-def suppress_duplicates(found: Detections, iou_threshold: float) -> Detections:
+def suppress_duplicates(found: BatchDetections, iou_threshold: float) -> BatchDetections:
     """Remove each detection whose IoU with a stronger kept one of its class is over the threshold.
 
     The others move up, and rows of zeros fill the end.
@@ -32,7 +32,7 @@ def suppress_duplicates(found: Detections, iou_threshold: float) -> Detections:
     places = torch.arange(count, device=kept.device) + count * (kept[:, 0] == 0)
     order = places.topk(count, largest=False).indices
     mask = kept[:, 0].gather(1, order) > 0
-    return Detections(
+    return BatchDetections(
         found.boxes.gather(1, order[..., None].expand(-1, -1, 4)) * mask[..., None],
         found.scores.gather(1, order) * mask,
         found.labels.gather(1, order) * mask,

@@ -14,8 +14,8 @@ from torch import Tensor
 from cauvis_lit.data.pixel_range import SIXTEEN_BITS
 from cauvis_lit.detector import Detector
 from cauvis_lit.errors import UserError
-from cauvis_lit.files import replacing
-from cauvis_lit.yaml_files import check_size
+from cauvis_lit.utils.files import replacing
+from cauvis_lit.utils.yaml_files import check_size
 
 FORMAT_VERSION = 1
 

@@ -6,7 +6,7 @@ from typing import Any
 import yaml
 
 from cauvis_lit.errors import UserError
-from cauvis_lit.yaml_files import read_yaml
+from cauvis_lit.utils.yaml_files import read_yaml
 
 _PACKAGE = Path(__file__).parent.parent
 # A wheel has the configs inside the package, and a checkout has them beside it.

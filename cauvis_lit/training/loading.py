@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from cauvis_lit.backbone.weights import find_weights
+from cauvis_lit.distributed.collectives import fill_cache
 from cauvis_lit.errors import UserError
 from cauvis_lit.training.checkpoint import Checkpoint
 from cauvis_lit.training.module import DetectionModule
-from cauvis_lit.training.ranks import fill_cache
 from cauvis_lit.training.seen_images import keep_split
 from cauvis_lit.training.settings import Settings, flatten
 

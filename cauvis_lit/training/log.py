@@ -10,7 +10,7 @@ from lightning.pytorch.loggers import Logger, TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_only
 
 from cauvis_lit.errors import UserError
-from cauvis_lit.files import make_writable_folder, read_bytes, replacing
+from cauvis_lit.utils.files import make_writable_folder, read_bytes, replacing
 
 _MOST_MIB = 1024
 

@@ -14,13 +14,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 from cauvis_lit.backbone import Backbone, Neck
 from cauvis_lit.detector import Detector
+from cauvis_lit.distributed.collectives import count_ranks, sum_over_ranks
 from cauvis_lit.errors import UserError, require_fraction, require_not_negative, require_positive
 from cauvis_lit.heads import Head
 from cauvis_lit.loss import SetLoss
 from cauvis_lit.loss.criterion import TERMS
-from cauvis_lit.structures import Detections, ImageBatch, Step, Targets
+from cauvis_lit.structures import BatchDetections, ImageBatch, Step, Targets
 from cauvis_lit.training.muon import MuonAdamW, hidden_matrices
-from cauvis_lit.training.ranks import count_ranks, sum_over_ranks
 from cauvis_lit.training.schedule import Schedule
 
 
@@ -165,7 +165,7 @@ class DetectionModule(lightning.LightningModule):
         figures = dict(zip(names, terms.flatten(), strict=True))
         return {"loss": terms.sum(), **figures, "gradient_norm": norm, **extras}
 
-    def validation_step(self, batch: ImageBatch, *_: int) -> Detections:  # type: ignore[override]
+    def validation_step(self, batch: ImageBatch, *_: int) -> BatchDetections:  # type: ignore[override]
         return self.detector.detect(*batch.inputs)
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, loader: int) -> Any:

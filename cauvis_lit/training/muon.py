@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from cauvis_lit.training.gpus import has_native_bf16
+from cauvis_lit.distributed.gpus import has_native_bf16
 
 _MOMENTUM = 0.95
 _QUINTIC = 3.4445, -4.775, 2.0315  # Five rounds of it take singular values to about 1.

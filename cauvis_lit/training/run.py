@@ -13,11 +13,11 @@ from typing import Any
 from cauvis_lit.data.mirroring import choose_flip_probability
 from cauvis_lit.data.sampler import run_length
 from cauvis_lit.errors import UserError
-from cauvis_lit.files import make_writable_folder, read_bytes
-from cauvis_lit.outputs import OutputFolder
 from cauvis_lit.training.checkpoint import Checkpoint
 from cauvis_lit.training.config_files import as_yaml
 from cauvis_lit.training.settings import LENGTH_KEYS, Settings, flatten
+from cauvis_lit.utils.files import make_writable_folder, read_bytes
+from cauvis_lit.utils.outputs import OutputFolder
 
 RUNS = Path("checkpoints")
 

@@ -9,8 +9,13 @@ import torch
 from torch import Tensor
 
 from cauvis_lit.data import AnyFormat, DetectionData
-from cauvis_lit.data.holdout import SeenImages, file_ids, sampled_by_record, trained_by_record
-from cauvis_lit.data.near_duplicates import perceptual_hashes
+from cauvis_lit.data.checks.duplicates import perceptual_hashes
+from cauvis_lit.data.checks.holdout import (
+    SeenImages,
+    file_ids,
+    sampled_by_record,
+    trained_by_record,
+)
 from cauvis_lit.errors import UserError
 from cauvis_lit.training.checkpoint import Checkpoint
 from cauvis_lit.training.settings import Settings, flatten

@@ -13,13 +13,13 @@ import lightning
 from jsonargparse import ArgumentParser, Namespace
 
 from cauvis_lit.data import DetectionData
+from cauvis_lit.distributed.precision import DTYPES
 from cauvis_lit.errors import UserError
+from cauvis_lit.training.allowlist import check_classes, named_classes
 from cauvis_lit.training.checkpoint import Checkpoint
 from cauvis_lit.training.config_files import find_config, read_config
 from cauvis_lit.training.module import DetectionModule
-from cauvis_lit.training.precision import DTYPES
-from cauvis_lit.training.speed import Speed
-from cauvis_lit.training.trust import check_classes, named_classes
+from cauvis_lit.training.speed.options import Speed
 
 LENGTH_KEYS = "trainer.max_epochs", "trainer.max_steps"
 

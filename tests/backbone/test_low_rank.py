@@ -3,7 +3,7 @@ from safetensors.torch import save_file
 
 from cauvis_lit.backbone import FrozenViT
 from cauvis_lit.training.settings import Settings
-from cauvis_lit.training.speed import Speed
+from cauvis_lit.training.speed.options import Speed
 from tests.helpers import TINY
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from cauvis_lit.data.checks import SHARED
+from cauvis_lit.data.checks.splits import SHARED
 from tests.data.exports import TRAIN, VAL, edit, export, picture, put
 from tests.helpers import TINY
 

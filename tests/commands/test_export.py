@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cauvis_lit
-from cauvis_lit import portable
 from cauvis_lit.commands import export
+from cauvis_lit.inference import portable
 from cauvis_lit.training.checkpoint import Checkpoint
 from cauvis_lit.training.settings import Settings
 from tests.helpers import TINY, read_json, scenes

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from cauvis_lit.data import loaders
-from cauvis_lit.evaluation.scores import METRICS
+from cauvis_lit.evaluation.metrics import METRICS
+from cauvis_lit.training.callbacks.evaluation import Scorer
 from cauvis_lit.training.checkpoint import Checkpoint
 from cauvis_lit.training.module import DetectionModule
-from cauvis_lit.training.scoring import Scorer
 from tests.helpers import TINY, annotation, in_new_process, read_json, weights
 
 RUN = Path("checkpoints/tiny")

@@ -8,9 +8,9 @@ from PIL import Image
 
 from cauvis_lit.backbone import Adapter
 from cauvis_lit.data.images import read_image
-from cauvis_lit.evaluation.adapter_plots import PICTURES
 from cauvis_lit.training.checkpoint import Checkpoint
 from cauvis_lit.training.settings import Settings
+from cauvis_lit.visualization.adapter_plots import PICTURES
 from tests.helpers import TINY, read_json
 
 OUT, PHOTO = Path("out"), Path("photo.png")

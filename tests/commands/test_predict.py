@@ -13,10 +13,10 @@ from pycocotools.coco import COCO
 
 import cauvis_lit
 from cauvis_lit.data.video import Video
+from cauvis_lit.distributed.signals import Watch
 from cauvis_lit.errors import UserError
-from cauvis_lit.predictor import Predictor
+from cauvis_lit.inference.predictor import Predictor
 from cauvis_lit.training.checkpoint import Checkpoint
-from cauvis_lit.watch import Watch
 from tests.helpers import read_json, scenes, write_video
 
 

@@ -8,8 +8,8 @@ from PIL import Image
 from cauvis_lit.commands import robustness
 from cauvis_lit.data.corruptions import CLEAN, CORRUPTIONS, Condition, corrupted
 from cauvis_lit.errors import UserError
+from cauvis_lit.evaluation.metrics import METRICS
 from cauvis_lit.evaluation.robustness import mean_performance
-from cauvis_lit.evaluation.scores import METRICS
 from tests.helpers import label_own_detections, read_json, scenes
 
 SOME = "--corruptions", "fog", "gaussian_noise", "--severities", "5", "1"

@@ -41,7 +41,7 @@ def test_only_the_final_scoring_is_analysed_and_all_at_the_sources_threshold(
         given.append(threshold)
         return analyse_domain(found, truth, classes, 0.125)
 
-    monkeypatch.setattr("cauvis_lit.training.scoring.analyse_domain", analyse)
+    monkeypatch.setattr("cauvis_lit.training.callbacks.evaluation.analyse_domain", analyse)
     cli("fit", "--config", TINY)
     assert given == [None, 0.125]
 

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from cauvis_lit.data import AnyFormat, DetectionData
-from cauvis_lit.data.checks import remarks
+from cauvis_lit.data.checks.splits import remarks
 from tests.helpers import annotation
 
 W, H = 64, 48

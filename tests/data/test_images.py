@@ -12,7 +12,7 @@ import torch
 from PIL import Image, ImageOps
 
 from cauvis_lit.data import AnyFormat, DetectionData
-from cauvis_lit.data.checks import remarks
+from cauvis_lit.data.checks.splits import remarks
 from cauvis_lit.data.images import as_rgb, measure_image, read_image, read_pixels
 from cauvis_lit.data.transforms import Pipeline
 from cauvis_lit.errors import UserError

@@ -11,7 +11,7 @@ from cauvis_lit.data.mosaic import Mosaics
 from cauvis_lit.data.sampler import Share
 from cauvis_lit.data.split import Split
 from cauvis_lit.data.transforms import Pipeline
-from cauvis_lit.structures import TrueBoxes
+from cauvis_lit.structures import GroundTruth
 
 
 def split_of(folder, boxes, labels, difficult=None, size=(200, 120)):
@@ -25,7 +25,7 @@ def split_of(folder, boxes, labels, difficult=None, size=(200, 120)):
         Image.fromarray(pixels).save(folder / f"{n}.png")
     count = len(boxes)
     hard = np.array(difficult or [False] * count)
-    truth = TrueBoxes(np.arange(count), np.float32(boxes), np.array(labels), hard)
+    truth = GroundTruth(np.arange(count), np.float32(boxes), np.array(labels), hard)
     return Split(folder, np.array([f"{n}.png" for n in range(count)]), truth, Counter())
 
 
@@ -58,7 +58,7 @@ def test_rare_classes_are_favoured_and_difficult_boxes_never_shown(tmp_path):
 
 def test_a_lone_box_of_its_class_is_not_shown_without_end():
     labels = np.array([0] * 9999 + [1])
-    truth = TrueBoxes(np.arange(10_000), np.zeros((10_000, 4)), labels, labels < 0)
+    truth = GroundTruth(np.arange(10_000), np.zeros((10_000, 4)), labels, labels < 0)
     sums = Mosaics(Split(None, truth.images, truth, Counter()), None).cumulative
     assert 1 - sums[-2] / sums[-1] == pytest.approx(20 / 10_000, rel=0.1)
 
@@ -66,7 +66,7 @@ def test_a_lone_box_of_its_class_is_not_shown_without_end():
 def test_an_object_that_fills_a_window_keeps_its_box(tmp_path):
     files = split_of(tmp_path, [[90, 50, 110, 70]], [0]).files
     boxes, labels = np.float32([[90, 50, 110, 70], [0, 0, 200, 120]]), np.array([0, 1])
-    split = Split(tmp_path, files, TrueBoxes(0 * labels, boxes, labels, labels < 0), Counter())
+    split = Split(tmp_path, files, GroundTruth(0 * labels, boxes, labels, labels < 0), Counter())
     mosaics, random = Mosaics(split, Pipeline(64)), np.random.default_rng(0)
     assert all(mosaics.draw(random)[2].sum() == 4 for _ in range(10))
 

@@ -8,8 +8,8 @@ import pytest
 
 from cauvis_lit.data.video import Frame, Video
 from cauvis_lit.errors import UserError
-from cauvis_lit.evaluation.video_writer import writing_video
-from cauvis_lit.outputs import OutputFolder
+from cauvis_lit.utils.outputs import OutputFolder
+from cauvis_lit.visualization.video_writer import writing_video
 from tests.helpers import write_video
 
 NOISE = list(np.random.default_rng(0).integers(256, size=(40, 32, 48, 3), dtype=np.uint8))

@@ -13,9 +13,9 @@ from cauvis_lit.errors import UserError
 from cauvis_lit.heads import DABDETR, DETR
 from cauvis_lit.structures import Step, Targets, TrainingBatch
 from cauvis_lit.training.settings import Settings
-from cauvis_lit.training.speed import Speed
+from cauvis_lit.training.speed.options import Speed
 from tests.helpers import random_targets, read_json, weights
-from tests.training.test_speed import Stalls
+from tests.training.speed.test_speed import Stalls
 
 CONFIGS = ["mini_detr", "mini_dab_detr", "mini_dn_detr"]
 SMALL = [

@@ -7,10 +7,10 @@ from torchvision.ops import batched_nms, box_iou
 import cauvis_lit
 from cauvis_lit.errors import UserError
 from cauvis_lit.layers.nms import suppress_duplicates
-from cauvis_lit.structures import Detections
+from cauvis_lit.structures import BatchDetections
+from cauvis_lit.training.callbacks.evaluation import by_image, join_images
 from cauvis_lit.training.checkpoint import Checkpoint
 from cauvis_lit.training.config_files import PACKAGED, read_config
-from cauvis_lit.training.scoring import by_image, join_images
 from cauvis_lit.training.settings import Settings
 from tests.helpers import TINY, scenes
 
@@ -19,7 +19,7 @@ def crowd(images, count, classes):
     corners = 30 * torch.rand(images, count, 2)
     boxes = torch.cat([corners, corners + 30 + 10 * torch.rand(images, count, 2)], -1)
     scores = torch.rand(images, count).sort(descending=True).values
-    return Detections(boxes, scores, torch.randint(classes, (images, count)))
+    return BatchDetections(boxes, scores, torch.randint(classes, (images, count)))
 
 
 @pytest.mark.parametrize("half", [False, True])
@@ -38,7 +38,7 @@ def test_it_keeps_what_torchvision_keeps_and_fills_up_with_zeros(count, classes,
 @pytest.mark.parametrize(("count", "kept"), [(3, 2), (16, 8), (40, 8)])
 def test_a_removed_box_removes_no_other_and_a_long_chain_leaves_no_duplicate(count, kept):
     boxes = torch.tensor([0.0, 0, 10, 10]) + torch.arange(count)[:, None] * torch.tensor([2, 0] * 2)
-    chain = Detections(boxes[None], torch.linspace(1, 0.1, count)[None], torch.zeros(1, count))
+    chain = BatchDetections(boxes[None], torch.linspace(1, 0.1, count)[None], torch.zeros(1, count))
     result = suppress_duplicates(chain, 0.6)
     assert torch.equal(result.boxes[result.scores > 0], boxes[::2][:kept])
 

@@ -9,11 +9,11 @@ import torch
 from lightning import Fabric
 from torchvision.ops import box_convert
 
-from cauvis_lit.evaluation.scores import score_domain
+from cauvis_lit.evaluation.metrics import score_domain
 from cauvis_lit.structures import Step, Targets, TrainingBatch
 from cauvis_lit.training.mmdet import convert
 from cauvis_lit.training.settings import Settings
-from cauvis_lit.training.speed import Speed
+from cauvis_lit.training.speed.options import Speed
 from tests.helpers import as_boxes
 from tests.published import inputs
 

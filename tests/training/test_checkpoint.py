@@ -114,7 +114,7 @@ def test_settings_that_do_not_fit_the_weights(trained, cli):
         {"class_path": "plugin.Mine"},
         "plugin.Mine",
         "{class_path: plugin.Mine}",
-        {"class_path": "cauvis_lit.files.os.mkdir"},
+        {"class_path": "cauvis_lit.utils.files.os.mkdir"},
         {"class_path": "cauvis_lit.backbone.Cauvis", "dict_kwargs": {}},
     ],
 )

@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from cauvis_lit.data.sampler import EpochPlan
+from cauvis_lit.training.callbacks.evaluation import Scorer
 from cauvis_lit.training.checkpoint import Checkpoint
 from cauvis_lit.training.log import RunLog
 from cauvis_lit.training.module import DetectionModule
-from cauvis_lit.training.scoring import Scorer
 from tests.helpers import TINY, read_json, weights
 from tests.stops import assert_same_run, read_log
 
@@ -82,7 +82,7 @@ def test_a_last_step_within_an_epoch_is_scored_after_a_stop(data, cli, during_st
 def test_a_resumed_run_does_not_read_every_image_before_it_goes_on(data, cli, monkeypatch):
     cli(*FIT, "--trainer.max_time=00:00:00:00", status=124)
     hashes, read = Checkpoint.read(RUN / "last.ckpt").images, []
-    monkeypatch.setattr("cauvis_lit.data.near_duplicates._thumbnails", read.append)
+    monkeypatch.setattr("cauvis_lit.data.checks.duplicates._thumbnails", read.append)
     cli(*FIT)
     assert not read
     assert Checkpoint.read(RUN / "last.ckpt").images["trained"].equal(hashes["trained"])

@@ -4,9 +4,9 @@ import pytest
 from lightning import Fabric
 
 from cauvis_lit.errors import UserError
+from cauvis_lit.training.callbacks.evaluation import Scorer
 from cauvis_lit.training.config_files import PACKAGED, read_config
 from cauvis_lit.training.schedule import Schedule
-from cauvis_lit.training.scoring import Scorer
 from cauvis_lit.training.settings import Settings
 from tests.helpers import TINY, read_json
 from tests.stops import read_log

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from cauvis_lit.data.checks import SHARED, remarks
+from cauvis_lit.data.checks.splits import SHARED, remarks
 from cauvis_lit.errors import UserError
 from cauvis_lit.training.checkpoint import Checkpoint
 from cauvis_lit.training.loading import settings_of

@@ -1,0 +1,1 @@
+"""Devices and ranks: launching, collectives and signals."""

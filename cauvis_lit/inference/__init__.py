@@ -1,0 +1,1 @@
+"""Running a trained detector, and exporting it."""

@@ -1,0 +1,1 @@
+"""The `speed` settings, and sizing a forward pass for its device."""

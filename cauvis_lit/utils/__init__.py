@@ -1,0 +1,1 @@
+"""Files, output folders and the terminal."""

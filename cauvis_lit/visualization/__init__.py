@@ -1,0 +1,1 @@
+"""Drawings, plots, tables and the HTML report."""

@@ -1,0 +1,113 @@
+"""The report's line charts, as coordinates that the page draws in SVG.
+
+matplotlib would set names in its own fonts, which lack most scripts, and read `$` as a formula.
+Here they stay text for the browser, which also names the line under the pointer.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from matplotlib.ticker import MaxNLocator
+
+from cauvis_lit.evaluation.analysis import RECALLS, THRESHOLDS, Analysis
+from cauvis_lit.evaluation.metrics import METRICS
+from cauvis_lit.loss.criterion import TERMS
+from cauvis_lit.visualization.report.history import History
+
+_POINTS = 250  # Of one line; more are averaged.
+
+
+class Line(NamedTuple):
+    name: str
+    x: np.ndarray
+    y: np.ndarray
+    colour: int | None  # A place in the page's palette, or None for the bold line of a mean.
+
+
+class Chart(NamedTuple):
+    """Places run from 0 to 1, rightwards and upwards."""
+
+    kind: str  # The page has a title and a note for each.
+    ticks: list[dict[float, str]]  # For each axis, the labels by place.
+    lines: list[Line]
+    mark: float | None  # Of an upright line.
+
+
+def domain_charts(analyses: Mapping[str, Analysis], threshold: float) -> list[Chart]:
+    """A line for each domain that has boxes."""
+    scored = [(name, item, n) for n, (name, item) in enumerate(analyses.items()) if item.curves]
+    means = [Line(name, 100 * RECALLS, _mean_curve(item), n) for name, item, n in scored]
+    charts = [_chart("domains", means, (100, 100))]
+    for rate in ("f1", "recall"):
+        lines = [
+            Line(name, THRESHOLDS[::5], 100 * getattr(item.rates, rate)[::5], n)
+            for name, item, n in scored
+        ]
+        charts.append(_chart(rate, lines, (1, None), threshold))
+    return charts if scored else []
+
+
+def class_chart(analysis: Analysis, classes: Sequence[str], labels: Sequence[int]) -> Chart:
+    """A line for each of these labels, whose place gives its colour, and the mean of all."""
+    lines = [
+        Line(classes[label], 100 * RECALLS, 100 * analysis.curves[label], place)
+        for place, label in enumerate(labels)
+        if label in analysis.curves
+    ]
+    kind = "classes" if len(lines) == len(analysis.curves) else "main classes"
+    if len(analysis.curves) > 1 or not lines:
+        lines.append(Line("mean of all classes", 100 * RECALLS, _mean_curve(analysis), None))
+    return _chart(kind, lines, (100, 100))
+
+
+def training_charts(history: History, step: int) -> list[Chart]:
+    """What the log holds of the losses and scores, with a mark at the checkpoint's step."""
+    # Training scores the source domain alone. `best/<domain>/…` are final scores, and no curve.
+    scores = [name for name in history if name.endswith("/ap50")]
+    scores = [name for name in scores if name == "best/ap50" or not name.startswith("best/")]
+    source = max(scores, key=lambda name: len(history[name]), default="").removesuffix("/ap50")
+    groups = {
+        "loss": {"loss": "loss"},
+        "scores": {key: f"{source}/{key}" for key in METRICS},
+        "lr": {"lr": "lr"},
+    }
+    for term in TERMS:
+        names = [name for name in sorted(history) if name.endswith(f"_{term}")]
+        groups[term] = {name.removesuffix(f"_{term}"): name for name in names}
+    charts = []
+    for kind, columns in groups.items():
+        scale = {"scores": 100, "lr": 10**6}.get(kind, 1)
+        lines = [
+            Line(name, _thin(list(values)), scale * _thin(list(values.values())), place)
+            for place, (name, column) in enumerate(columns.items())
+            if (values := history.get(column))
+        ]
+        if lines:
+            charts.append(_chart(kind, lines, (None, None), step))
+    return charts
+
+
+def _mean_curve(analysis: Analysis) -> np.ndarray:
+    return 100 * np.mean(list(analysis.curves.values()), 0)
+
+
+def _thin(values: Sequence[float]) -> np.ndarray:
+    parts = np.array_split(np.array(values, float), min(len(values), _POINTS))
+    return np.array([part.mean() for part in parts])
+
+
+def _chart(
+    kind: str, lines: list[Line], ends: tuple[int | None, int | None], mark: float | None = None
+) -> Chart:
+    """Each axis runs from 0 to its end or, without one, to a round number past all values."""
+    width = ends[0] or max([1, mark or 0, *(line.x.max() for line in lines)])
+    height = ends[1] or max([0, *(line.y.max() for line in lines)]) or 1
+    ticks = [
+        MaxNLocator(5, steps=[1, 2, 2.5, 5, 10], integer=most >= 5).tick_values(0, most)
+        for most in (width, height)
+    ]
+    width, height = (values[-1] for values in ticks)
+    labels = [{value / values[-1]: f"{value:,.7g}" for value in values} for values in ticks]
+    lines = [line._replace(x=line.x / width, y=line.y / height) for line in lines]
+    return Chart(kind, labels, lines, None if mark is None else mark / width)

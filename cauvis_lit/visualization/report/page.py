@@ -1,0 +1,103 @@
+"""Filling the report's template."""
+
+import math
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from cauvis_lit.data import Split
+from cauvis_lit.evaluation.analysis import THRESHOLDS, Analysis
+from cauvis_lit.evaluation.metrics import METRICS
+from cauvis_lit.utils.outputs import OutputFolder
+from cauvis_lit.visualization.report.charts import class_chart, domain_charts, training_charts
+from cauvis_lit.visualization.report.gallery import make_picture
+from cauvis_lit.visualization.report.history import read_history
+from cauvis_lit.visualization.report.tables import class_rates, confusion_matrix, main_labels
+from cauvis_lit.visualization.table import LEAST_DIVISOR, per_cent
+
+_HEADING = b"<!DOCTYPE html>\n<!-- Written by cauvis-lit, which replaces it at each scoring. -->\n"
+_CURVES, _MATRIX = 10, 20  # The classes that a chart and a confusion matrix tell apart.
+_PICTURES, _PICTURE_BYTES = 60, 1_800_000  # Of the whole page.
+
+
+def write_report(
+    folder: OutputFolder,
+    run: Path,
+    metrics: Mapping[str, Any],
+    analyses: Mapping[str, Analysis],
+    splits: Mapping[str, Split],
+) -> Path:
+    """Write the page into the folder, with the curves of the log in `run`, and return its path.
+
+    `metrics` is the content of `metrics.json`. The first domain is the source.
+    """
+    domains = _domains(metrics, analyses, splits)
+    source, (history, remarks) = domains[0], read_history(run)
+    unseen = [row for row in domains if row["unseen"] and row["figures"]["ap50"] is not None]
+    threshold = source["analysis"].threshold
+    page = _template().render(
+        run=run.resolve().name,
+        metrics=metrics,
+        domains=domains,
+        source=source,
+        weakest=min(unseen, key=lambda row: row["figures"]["ap50"], default=None),
+        unseen=len(unseen),
+        threshold=threshold,
+        charts=domain_charts(analyses, threshold),
+        training=training_charts(history, metrics["checkpoint_step"]),
+        remarks=remarks,
+    )
+    with folder.writing(name := folder.free_name("report.html")) as file:
+        file.write(_HEADING + page.encode(errors="replace"))  # A file's name may be any bytes.
+    return folder.path / name
+
+
+def _domains(
+    metrics: Mapping[str, Any], analyses: Mapping[str, Analysis], splits: Mapping[str, Split]
+) -> list[dict[str, Any]]:
+    """What the page shows of each. All show the same classes, so that they can be compared."""
+    curves, matrix = (main_labels(analyses.values(), limit) for limit in (_CURVES, _MATRIX))
+    worst = {name: item.worst[: _PICTURES // len(analyses) or 1] for name, item in analyses.items()}
+    budget = _PICTURE_BYTES // max(1, sum(map(len, worst.values())))
+    domains = []
+    for name, analysis in analyses.items():
+        figures, rates = metrics["domains"][name], analysis.rates
+        classes, at = list(figures["classes"]), THRESHOLDS.searchsorted(analysis.threshold)
+        domains.append(
+            {
+                "name": name,
+                "unseen": name in metrics["unseen"],
+                "listed": len(splits[name]),
+                "figures": figures,
+                "analysis": analysis,
+                "rates": {key: getattr(rates, key)[at] for key in ("precision", "recall", "f1")},
+                "wrong": rates.wrong[at] / figures["images"],
+                "class_rates": class_rates(analysis, len(classes)).tolist(),
+                "chart": class_chart(analysis, classes, curves) if analysis.curves else None,
+                "matrix": confusion_matrix(analysis, classes, matrix),
+                "pictures": [make_picture(splits[name], i, classes, budget) for i in worst[name]],
+            }
+        )
+    return domains
+
+
+@cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "templates"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"per_cent": per_cent, "grouped": "{:,}".format}
+    environment.globals |= {
+        "METRICS": METRICS,
+        "LEAST_DIVISOR": LEAST_DIVISOR,
+        "zip": zip,
+        "isnan": math.isnan,
+    }
+    return environment.get_template("page.html")

@@ -1,0 +1,39 @@
+"""The figures as a table for the terminal."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from rich import box
+from rich.table import Column, Table
+from rich.text import Text
+
+from cauvis_lit.evaluation.metrics import METRICS
+
+LEAST_DIVISOR = 0.01
+"""A share of a score under this would be noise, and is not shown."""
+
+_KEY = (
+    "In per cent. map_50 and map are COCO's mAP50 and mAP50-95.\n"
+    "ap50 is VOC's; ap50_published is that in the Cauvis paper's protocol."
+)
+
+
+def metrics_table(metrics: Mapping[str, Any]) -> Table:
+    """Domains and means, in per cent."""
+    columns = (Column(name, justify="right") for name in ("images", "boxes", *METRICS))
+    table = Table(Column("domain", overflow="fold"), *columns, box=box.SIMPLE_HEAD, caption=_KEY)
+    for name, row in metrics["domains"].items():
+        table.add_row(Text(name), f"{row['images']:,}", f"{row['boxes']:,}", *_cells(row))
+    table.add_section()
+    for name in ("mean_all", "mean_unseen") if len(metrics["domains"]) > 1 else ():
+        table.add_row(name, "", "", *_cells(metrics[name]), style="bold")
+    return table
+
+
+def per_cent(fraction: float | None) -> str:
+    return "-" if fraction is None or math.isnan(fraction) else f"{100 * fraction:.1f}"
+
+
+def _cells(row: Mapping[str, Any]) -> list[str]:
+    return [per_cent(row[key]) for key in METRICS]

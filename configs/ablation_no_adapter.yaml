@@ -1,5 +1,5 @@
 # The frozen ViT alone.
-# It follows a whole config: --config sdgod_paper --config ablation_no_adapter
+# Add it to a complete config: --config sdgod_paper --config ablation_no_adapter
 model:
   backbone:
     init_args:

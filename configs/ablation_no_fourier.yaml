@@ -1,5 +1,5 @@
 # Cauvis without its Fourier branch.
-# It follows a whole config: --config sdgod_paper --config ablation_no_fourier
+# Add it to a complete config: --config sdgod_paper --config ablation_no_fourier
 model:
   backbone:
     init_args:

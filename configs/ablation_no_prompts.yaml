@@ -1,5 +1,5 @@
 # Cauvis without prompts or attention: its branches read the tokens.
-# It follows a whole config: --config sdgod_paper --config ablation_no_prompts
+# Add it to a complete config: --config sdgod_paper --config ablation_no_prompts
 model:
   backbone:
     init_args:

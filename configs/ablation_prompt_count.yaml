@@ -1,5 +1,5 @@
 # Cauvis with 25 prompts.
-# It follows a whole config: --config sdgod_paper --config ablation_prompt_count
+# Add it to a complete config: --config sdgod_paper --config ablation_prompt_count
 model:
   backbone:
     init_args:

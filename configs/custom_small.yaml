@@ -1,42 +1,13 @@
-# DINOv2-S on your own data (--data.root DIR), at a size for a CPU. The recipe is mini_plus's.
-seed_everything: 0
+# DINOv2-S on your own data (--data.root DIR), at a size for a CPU.
+base: custom_base
 model:
   backbone:
-    class_path: cauvis_lit.backbone.FrozenViT
-    init_args:
-      name: vit_small_patch14_dinov2.lvd142m
-      taps: [3, 5, 7, 11]
-      low_rank: 16
-      adapter:
-        class_path: cauvis_lit.backbone.Cauvis
-        init_args: {prompts: 100}
-  neck:
-    class_path: cauvis_lit.backbone.SubPatch
+    init_args: {name: vit_small_patch14_dinov2.lvd142m}
   head:
-    class_path: cauvis_lit.heads.DINO
-    init_args:
-      queries: 100
-      encoder_layers: 2
-      decoder_layers: 3
-      hidden: 512
-      cell_matches: 4
-      denoiser:
-        class_path: cauvis_lit.heads.Denoiser
-  loss:
-    focal: {iou_power: 0.75}
-  muon: true
+    init_args: {queries: 100, encoder_layers: 2, hidden: 512}
   lr: 1.0e-3
   warmup_steps: 50
-  lr_drop_fraction: 0.833333333  # After 10 of 12 epochs.
-  average_decay: 0.998
 data:
-  reader:
-    class_path: cauvis_lit.data.AnyFormat
   image_size: 256
-  photometric: 0.5
-  mosaic: 0.75
   batch_size: 4
   device_batch_size: 4
-  published_min_size: 0
-trainer:
-  max_epochs: 12

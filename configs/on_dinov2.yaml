@@ -1,5 +1,5 @@
 # A frozen DINOv2-L with Cauvis, and its last map at a stride of 16, in place of the ResNet.
-# It follows a whole config: --config dn_detr --config on_dinov2
+# Add it to a complete config: --config dn_detr --config on_dinov2
 model:
   backbone:
     class_path: cauvis_lit.backbone.FrozenViT

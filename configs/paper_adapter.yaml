@@ -1,5 +1,5 @@
-# The paper's Cauvis in place of the code's.
-# It follows a whole config: --config dn_detr --config on_dinov2 --config paper_adapter
+# The adapter as the Cauvis paper describes it, in place of the one that the published code runs.
+# Add it to a complete config: --config dn_detr --config on_dinov2 --config paper_adapter
 model:
   backbone:
     init_args:

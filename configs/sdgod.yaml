@@ -1,34 +1,11 @@
 # The published Cauvis detector and recipe, on the Single-DGOD benchmark.
+base: [parts/cauvis_dino, parts/single_dgod]
 seed_everything: 0
 model:
-  backbone:
-    class_path: cauvis_lit.backbone.FrozenViT
-    init_args:
-      name: vit_large_patch14_dinov2.lvd142m
-      taps: [7, 11, 15, 23]
-      adapter:
-        class_path: cauvis_lit.backbone.Cauvis
-        init_args: {prompts: 1600}
-  neck:
-    class_path: cauvis_lit.backbone.Pyramid
-  head:
-    class_path: cauvis_lit.heads.DINO
-    init_args:
-      queries: 900
-      encoder_layers: 6
-      decoder_layers: 6
-      hidden: 2048
-      denoiser:
-        class_path: cauvis_lit.heads.Denoiser
   lr: 1.0e-4
   lr_drop_fraction: 0.916666667  # After 11 of 12 epochs.
 data:
-  root: data/Single-DGOD
-  reader:
-    class_path: cauvis_lit.data.SingleDGOD
-  classes: [bus, bike, car, motor, person, rider, truck]
   image_size: 640
   batch_size: 8
-  published_min_size: 32
 trainer:
   max_epochs: 12

@@ -1,4 +1,4 @@
-"""Finding and reading YAML configs."""
+"""Finding and reading YAML configs, and merging them with the configs in their `base` key."""
 
 from pathlib import Path
 from typing import Any
@@ -11,26 +11,96 @@ from cauvis_lit.utils.yaml_files import read_yaml
 _PACKAGE = Path(__file__).parent.parent
 # A wheel has the configs inside the package, and a checkout has them beside it.
 PACKAGED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+_MAX_BASES = 32  # Over all levels, so this limits the depth too.
+_CLASS_KEYS = {"class_path", "init_args", "dict_kwargs"}
 
 
-def find_config(name: str) -> Path:
-    """A file by its path, or a packaged config by its name."""
-    path = Path(name).expanduser()
+def find_config(name: str, folder: Path = Path()) -> Path:
+    """A file by its path from `folder`, or else a packaged config by its name."""
+    path = folder / Path(name).expanduser()
     if path.exists() and not path.is_dir():
         return path
-    packaged = {file.stem: file for file in sorted(PACKAGED.glob("*.yaml"))}
-    key = name.removeprefix("configs/").removesuffix(".yaml")
-    if key not in packaged:
-        raise UserError(f"{name}: no such config; the packaged ones are {', '.join(packaged)}")
-    return packaged[key]
+    packaged = PACKAGED / (name.removeprefix("configs/").removesuffix(".yaml") + ".yaml")
+    if packaged not in PACKAGED.rglob("*.yaml"):
+        names = ", ".join(file.stem for file in sorted(PACKAGED.glob("*.yaml")))
+        raise UserError(f"{name}: no such config; the packaged ones are {names}")
+    return packaged
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    content = read_yaml(path)
-    if not isinstance(content, dict):
-        raise UserError(f"{path}: not a config: it should hold keys such as model and data")
-    return {key: value for key, value in content.items() if value is not None}  # Empty groups.
+    """The file's keys, merged over those of its bases."""
+    return _read_with_bases([path], [])
 
 
 def as_yaml(values: dict[str, Any]) -> str:
     return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
+
+
+def _read_with_bases(chain: list[Path], bases_read: list[Path]) -> dict[str, Any]:
+    """Reads the last file of `chain`, in which each file is a base of the one before it."""
+    path = chain[-1]
+    if not isinstance(content := read_yaml(path), dict):
+        raise UserError(f"{path}: not a config: it should hold keys such as model and data")
+    content = {key: value for key, value in content.items() if value is not None}  # Empty groups.
+    if "base" not in content:
+        return content
+    merged: dict[str, Any] = {}
+    for name in _as_list(content.pop("base")):
+        if not isinstance(name, str):
+            raise UserError(f"{path}: base: should be a config's name or path, or a list of them")
+        try:
+            base = find_config(name, path.resolve().parent)
+        except (UserError, OSError, RuntimeError) as error:  # Also a name too long, or a bad `~`.
+            raise UserError(f"{path}: base: {error}") from error
+        if base.resolve() in map(Path.resolve, chain):
+            cycle = " -> ".join(file.name for file in [*chain, base])
+            raise UserError(f"{path}: base: a config cannot inherit from itself: {cycle}")
+        bases_read.append(base)
+        if len(bases_read) > _MAX_BASES:
+            raise UserError(f"{chain[0]}: inherits from more than {_MAX_BASES} configs")
+        merged = _merge(merged, _read_with_bases([*chain, base], bases_read))
+    return _merge(merged, content)
+
+
+def _merge(old: Any, new: Any, name: str = "") -> Any:
+    """Mappings merge key by key, and any other value replaces the old one.
+
+    It accepts jsonargparse's short forms: `a.b: 1`, `a+: [1]`, a class's name in place of a
+    mapping, and a class's arguments without `init_args`.
+    """
+    if isinstance(old, str) and isinstance(new, dict):
+        old = {"class_path": old}
+    old = old if isinstance(old, dict) else {}
+    if "class_path" in old and isinstance(new, str):
+        new = {"class_path": new}
+    if not isinstance(new, dict):
+        return new
+    if "class_path" in old and "class_path" in new:
+        old = old if _same_class(str(old["class_path"]), str(new["class_path"])) else {}
+    elif _CLASS_KEYS & old.keys() and not _CLASS_KEYS & {str(key).split(".")[0] for key in new}:
+        new = {"init_args": new}
+    elif _CLASS_KEYS & new.keys() and old and not _CLASS_KEYS & old.keys():
+        old = {"init_args": old}
+    merged = dict(old)
+    for key, value in new.items():
+        if not isinstance(key, str) or name == "domains":  # A domain's name can be any text.
+            merged[key] = value
+        elif "." in key:
+            group, rest = key.split(".", 1)
+            merged[group] = _merge(merged.get(group), {rest: value}, group)
+        elif key.endswith("+"):
+            key = key[:-1] if key[:-1] in merged else key
+            merged[key] = _as_list(merged.get(key) or []) + _as_list(value)
+        else:
+            merged.pop(f"{key}+", None)
+            merged[key] = _merge(merged.get(key), value, key)
+    return merged
+
+
+def _same_class(first: str, second: str) -> bool:
+    """Either can be a class's bare name."""
+    return first == second or first == second.split(".")[-1] or second == first.split(".")[-1]
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]

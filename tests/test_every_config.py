@@ -1,26 +1,27 @@
-"""Every packaged config, shrunk: it trains, resumes exactly, predicts and exports."""
+"""Every packaged config, shrunk: it trains, resumes and predicts. Each kind of module exports."""
 
 from collections import defaultdict
 from pathlib import Path
 
 import pytest
 
+import cauvis_lit
 from cauvis_lit.training.config_files import PACKAGED, as_yaml, read_config
 from cauvis_lit.training.settings import Settings
-from tests.helpers import TINY, read_json
+from tests.helpers import TINY, read_json, scenes
 from tests.stops import assert_same_run
 
 
 def stack(name):
-    """A config, after a whole one if it only changes some keys."""
+    """A config, after a complete one if it only changes some keys."""
     if name.startswith(("ablation_", "paper_")):
         return "mini", name
     return ("mini_dn_detr", name) if name.startswith("on_") else (name,)
 
 
-def shrunk(name):
-    """Only sizes, rates and data change; what a config is made of stays."""
-    values, tiny = Settings(stack(name)).as_dict(), read_config(TINY)
+def shrunk(configs):
+    """Only sizes, rates and data change; the kinds of module stay."""
+    values, tiny = Settings(configs).as_dict(), read_config(TINY)
     model, data = values["model"], values["data"]
     backbone, neck, head = (model[part]["init_args"] for part in ("backbone", "neck", "head"))
     backbone |= {
@@ -49,22 +50,35 @@ def distinct():
     """Configs that are the same once they are shrunk run once."""
     names = defaultdict(list)
     for path in sorted(PACKAGED.glob("*.yaml")):
-        names[shrunk(path.stem)].append(path.stem)
+        names[shrunk(stack(path.stem))].append(path.stem)
     return [pytest.param(config, id="+".join(same)) for config, same in names.items()]
 
 
 @pytest.mark.parametrize("config", distinct())
-def test_it_resumes_predicts_and_exports(config, data, cli):
+def test_it_resumes_bit_exactly_and_predicts(config, data, cli):
     Path("small.yaml").write_text(config)
     fit = "fit", "--config=small.yaml"
     cli(*fit, "--trainer.default_root_dir=unbroken")
     cli(*fit, "--trainer.default_root_dir=run", "--trainer.max_time=00:00:00:00", status=124)
     cli(*fit, "--trainer.default_root_dir=run")
     assert_same_run(Path("run"), Path("unbroken"))
+    assert cauvis_lit.load("run/best.ckpt")(scenes(1)[0], threshold=0)
 
-    words = "--ckpt_path=run/best.ckpt", "--out=out"
-    cli("predict", *words, "--source=data/foggy", "--threshold=0")
-    assert len({item["image"] for item in read_json(Path("out/detections.json"))}) == 5
-    cli("export", *words)
-    for figures in read_json(Path("out/model.json"))["files"].values():
-        assert figures["agree"] == figures["detections"] > 0
+
+# With the published detector of test_export.py, these hold each backbone, adapter, neck and head.
+@pytest.mark.parametrize(
+    "configs",
+    [
+        ["mini_plus", "paper_adapter"],
+        ["mini_dn_detr"],
+        ["mini_detr", "on_dinov2_small", "ablation_no_prompts"],
+    ],
+    ids="+".join,
+)
+def test_it_exports_for_landscape_portrait_and_square_images(configs, data, cli):
+    Path("small.yaml").write_text(shrunk(configs))
+    cli("fit", "--config=small.yaml", "--trainer.default_root_dir=run")
+    cli("export", "--ckpt_path=run/best.ckpt", "--out=out")
+    files = read_json(Path("out/model.json"))["files"]
+    for name in ("model.pt2", "model.onnx"):
+        assert files[name]["agree"] == files[name]["detections"] > 0

@@ -4,10 +4,10 @@ from argparse import Namespace
 from pathlib import Path
 
 from cauvis_lit.commands.fit import fit
-from cauvis_lit.commands.predict import Prediction
 from cauvis_lit.data.synthetic import write_shapes
 from cauvis_lit.distributed.collectives import alone
 from cauvis_lit.distributed.launch import lone_fabric
+from cauvis_lit.inference.prediction import Prediction
 from cauvis_lit.inference.predictor import Predictor
 from cauvis_lit.training.checkpoint import Checkpoint
 from cauvis_lit.training.config_files import PACKAGED
@@ -40,4 +40,4 @@ def run(arguments: Namespace, overrides: list[str]) -> None:
             lone_fabric(settings.trainer_arguments()),
         )
         predictor = Predictor(best, settings, fabric)
-        Prediction(predictor, fabric, settings, _FOLDER / "detections").run(images)
+        Prediction(predictor, _FOLDER / "detections").run(images)

@@ -1,4 +1,4 @@
-"""`import-mmdet`: the authors' checkpoint as one of ours."""
+"""`import-mmdet`: convert the authors' MMDetection checkpoint to this package's format."""
 
 from argparse import Namespace
 
@@ -15,17 +15,17 @@ from cauvis_lit.utils.outputs import OutputFolder
 def run(arguments: Namespace, overrides: list[str]) -> None:
     settings = Settings(arguments.config, overrides)
     settings.data()  # Checks the settings that the checkpoint will hold.
-    theirs = read_mmdet(arguments.file)
+    mmdet_state = read_mmdet(arguments.file)
     folder = OutputFolder(arguments.out.parent, "import-mmdet")
     folder.claim([arguments.out.name])
 
-    # Their file holds the whole ViT, so nothing is downloaded. If the pretrained weights are at
-    # hand, those that are the same are left out.
+    # The file holds the whole ViT, so nothing is downloaded. If the pretrained weights are on this
+    # machine, the new checkpoint leaves out the tensors that equal them.
     values = settings.as_dict()
     vit = flatten(values["model"]["backbone"])
-    at_hand = vit.get("pretrained") and (vit.get("weights") or cached_weights(vit["name"]))
-    detector = settings.module(pretrained=bool(at_hand)).detector
-    state, backbone = convert(theirs, detector, arguments.file), detector.backbone
+    is_local = vit.get("pretrained") and (vit.get("weights") or cached_weights(vit["name"]))
+    detector = settings.module(pretrained=bool(is_local)).detector
+    state, backbone = convert(mmdet_state, detector, arguments.file), detector.backbone
     backbone.borrowed = frozenset(
         name
         for name, tensor in backbone.state_dict().items()
@@ -36,5 +36,5 @@ def run(arguments: Namespace, overrides: list[str]) -> None:
     detector.load_state_dict(state)
     with folder.writing(arguments.out.name) as file:
         file.write(Checkpoint.of(detector, values, arguments.out).as_bytes())
-    kept = "names its pretrained ViT" if backbone.borrowed else "holds the whole ViT"
+    kept = "refers to the pretrained ViT" if backbone.borrowed else "holds the whole ViT"
     out.print(f"Wrote {arguments.out}, which {kept}.")

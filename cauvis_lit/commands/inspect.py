@@ -1,4 +1,4 @@
-"""`inspect`: draw what the adapter does to an image, and keep the figures in `inspect.json`."""
+"""`inspect`: plot what the adapter does to an image, and save the numbers in `inspect.json`."""
 
 from argparse import Namespace
 from pathlib import Path
@@ -14,14 +14,14 @@ from cauvis_lit.training.checkpoint import Checkpoint
 from cauvis_lit.training.loading import restore_module, settings_of
 from cauvis_lit.utils.console import out
 from cauvis_lit.utils.outputs import OutputFolder
-from cauvis_lit.visualization.adapter_plots import PICTURES, draw
+from cauvis_lit.visualization.adapter_plots import PLOTS, draw_plot
 
-_FIGURES = "inspect.json"
+_MEASUREMENTS = "inspect.json"
 
 
 def run(arguments: Namespace, overrides: list[str]) -> None:
     source, folder = arguments.source, OutputFolder(arguments.out, "inspect")
-    if source.resolve() in [(folder.path / name).resolve() for name in PICTURES]:
+    if source.resolve() in [(folder.path / name).resolve() for name in PLOTS]:
         raise UserError(f"{source}: --out would replace this image; name another folder")
     checkpoint = Checkpoint.read(arguments.ckpt_path)
     settings = settings_of(checkpoint, arguments.config, overrides)
@@ -29,22 +29,22 @@ def run(arguments: Namespace, overrides: list[str]) -> None:
     fabric = lone_fabric(settings.trainer_arguments())
     detector = restore_module(checkpoint, settings).detector.eval()
     _require_cauvis(detector.backbone, checkpoint.path)
-    folder.claim([*PICTURES, _FIGURES])
+    folder.claim([*PLOTS, _MEASUREMENTS])
 
     inputs = settings.data().pipeline.batch([image]).on(fabric.device)
     try:
         with fabric.autocast():
-            figures = measure_adapter(detector.to(fabric.device), inputs)
+            measurements = measure_adapter(detector.to(fabric.device), inputs)
     except FloatingPointError as error:
         raise UserError(f"{checkpoint.path}: {error}") from error
     background = Image.fromarray(image)
     background.thumbnail((640, 640))
-    for name in PICTURES:
-        folder.save_picture(name, draw(name, figures, background))
+    for name in PLOTS:
+        folder.save_picture(name, draw_plot(name, measurements, background))
     names = {"checkpoint": str(checkpoint.path), "image": str(source)}
-    folder.write_json(_FIGURES, names | figures)
-    out.print("Distinct prompts: {distinct:,} of {count:,}.".format(**figures["prompts"]))
-    out.print(f"The pictures and {_FIGURES} are in {folder.path}.")
+    folder.write_json(_MEASUREMENTS, names | measurements)
+    out.print("Distinct prompts: {distinct:,} of {count:,}.".format(**measurements["prompts"]))
+    out.print(f"The plots and {_MEASUREMENTS} are in {folder.path}.")
 
 
 def _require_cauvis(backbone: Backbone, path: Path) -> None:

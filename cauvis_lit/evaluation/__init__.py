@@ -1,1 +1,1 @@
-"""From detections to figures, tables and pictures."""
+"""Metrics: average precision, error analysis, and measurements of the adapter."""

@@ -1,4 +1,4 @@
-"""Figures of what Cauvis does to one image. docs/method.md lists them."""
+"""Measurements of what Cauvis does to one image. docs/method.md lists them."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from cauvis_lit.structures import Inputs
 
 @torch.no_grad()
 def measure_adapter(detector: Detector, inputs: Inputs) -> dict[str, Any]:
-    """Plain values, for a batch of one image and a detector whose ViT has Cauvis."""
+    """The content of `inspect.json`. It needs a batch of one image, and a ViT with Cauvis."""
     backbone = detector.backbone
     assert isinstance(backbone, FrozenViT)
     adapter, grid = backbone.adapter, backbone.grid
@@ -54,9 +54,13 @@ def _prompts(prompts: Tensor) -> dict[str, Any]:
     if not len(prompts):
         return {"count": 0, "distinct": 0}
     rows = prompts.double()
-    # Rounding alone can make rows distinct, which these distances tell from real differences.
-    apart = _rms(rows - rows.mean(0), 1) / _rms(rows).clamp(min=1e-30)
-    return {"count": len(rows), "distinct": len(rows.unique(dim=0)), "from_mean": apart.tolist()}
+    # Rounding alone can make rows distinct. These distances show whether they really differ.
+    distances = _rms(rows - rows.mean(0), 1) / _rms(rows).clamp(min=1e-30)
+    return {
+        "count": len(rows),
+        "distinct": len(rows.unique(dim=0)),
+        "from_mean": distances.tolist(),
+    }
 
 
 def _attention(adapter: Cauvis, x: Tensor, grid: tuple[int, int]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The figures of `metrics.json`: both protocols for each class and domain, and both means."""
+"""The metrics of `metrics.json` and `robustness.json`, by class and domain, and their means."""
 
 from collections.abc import Collection, Mapping, Sequence
 from statistics import fmean
@@ -12,37 +12,39 @@ from cauvis_lit.structures import Detections, GroundTruth
 
 METRICS = ("ap50_published", "ap50", "map_50", "map")
 
+Scores = Mapping[str, float]  # By metric.
+Grid = Mapping[str, Mapping[str, Scores]]  # By corruption, then by severity as a string.
+
 
 def score_domain(
-    found: Detections, truth: GroundTruth, images: int, classes: Sequence[str], min_size: float
+    detections: Detections, truth: GroundTruth, images: int, classes: Sequence[str], min_size: float
 ) -> dict[str, Any]:
-    """A domain's figures: the means over those classes that have a box that counts."""
-    has_objects = np.isin(found.images, truth.images)
+    """A domain's metrics. The means skip classes whose ground truth is absent or all ignored."""
+    has_objects = np.isin(detections.images, truth.images)
     by_class = {}
     for label, name in enumerate(classes):
-        chosen = found.labels == label
-        mine, true = found.take(chosen), truth.take(truth.labels == label)
-        # The published protocol ignores small boxes, and never sees an image without objects.
-        small = (true.boxes[:, 2:] - true.boxes[:, :2]).min(1) < min_size
-        published = mine.take(has_objects[chosen]), true._replace(difficult=true.difficult | small)
-        coco, coco_50 = coco_precision(mine, true)
+        chosen = detections.labels == label
+        predicted, actual = detections.take(chosen), truth.take(truth.labels == label)
+        # The published protocol ignores small boxes, and skips images without objects.
+        small = (actual.boxes[:, 2:] - actual.boxes[:, :2]).min(1) < min_size
+        large_only = actual._replace(difficult=actual.difficult | small)
+        coco, coco_50 = coco_precision(predicted, actual)
         by_class[name] = {
-            "ap50_published": average_precision(*published),
-            "ap50": average_precision(mine, true),
+            "ap50_published": average_precision(predicted.take(has_objects[chosen]), large_only),
+            "ap50": average_precision(predicted, actual),
             "map_50": coco_50,
             "map": coco,
-            "boxes": len(true.labels),
+            "boxes": len(actual.labels),
         }
-    counts = {"images": images, "boxes": len(truth.labels)}
-    # Where all boxes are ignored, the published protocol gives 0.
-    means = _means(by_class.values(), otherwise=0.0 if len(truth.labels) else None)
-    return means | counts | {"classes": by_class}
+    # If all boxes are ignored, the published protocol gives 0.
+    means = _means(by_class.values(), default=0.0 if len(truth.labels) else None)
+    return means | {"images": images, "boxes": len(truth.labels), "classes": by_class}
 
 
 def summarise(
     domains: Mapping[str, Mapping[str, Any]], unseen: Collection[str] | None = None
 ) -> dict[str, Any]:
-    """Add the means to the domains' figures. The first is the source; by default, the only one."""
+    """Add the means over domains. By default, every domain but the first counts as unseen."""
     names = [name for name in list(domains)[1:] if unseen is None or name in unseen]
     return {
         "domains": dict(domains),
@@ -52,6 +54,13 @@ def summarise(
     }
 
 
-def _means(rows: Collection[Mapping[str, Any]], otherwise: float | None = None) -> dict[str, Any]:
+def mean_performance(clean: Scores, grid: Grid) -> dict[str, Any]:
+    """Michaelis et al.'s mPC, the mean over severities and corruptions, and rPC, mPC ÷ `clean`."""
+    mean = _means([_means(row.values()) for row in grid.values()])
+    relative = {key: mean[key] / clean[key] if clean[key] else None for key in METRICS}
+    return {"mpc": mean, "rpc": relative}
+
+
+def _means(rows: Collection[Mapping[str, Any]], default: float | None = None) -> dict[str, Any]:
     columns = {key: [row[key] for row in rows if row[key] is not None] for key in METRICS}
-    return {key: fmean(values) if values else otherwise for key, values in columns.items()}
+    return {key: fmean(values) if values else default for key, values in columns.items()}

@@ -4,57 +4,56 @@ import numpy as np
 
 from cauvis_lit.structures import Detections, GroundTruth
 
-WRONG, IGNORED = -1, -2
-"""In a match: a detection that finds no box, and one that is neither right nor wrong."""
+FALSE_POSITIVE, IGNORED = -1, -2
+"""What `match` gives in place of a row of the ground truth."""
 
 # The rounding is part of the protocol: a recall of exactly 0.3 misses 0.30000000000000004.
 _RECALLS = np.arange(11) * 0.1
 
 
-def average_precision(found: Detections, truth: GroundTruth) -> float | None:
-    """The AP of one class, or None where it has no box that counts."""
-    positives = int(np.count_nonzero(~truth.difficult))
-    if not positives:
+def average_precision(detections: Detections, truth: GroundTruth) -> float | None:
+    """The AP of one class, or None if it has only difficult boxes or none."""
+    if not (positives := int(np.count_nonzero(~truth.difficult))):
         return None
-    return float(precision_at(_RECALLS, match(found, truth)[1], positives).mean())
+    return float(precision_at(_RECALLS, match(detections, truth)[1], positives).mean())
 
 
-def match(found: Detections, truth: GroundTruth) -> tuple[np.ndarray, np.ndarray]:
-    """The detections' rows, best first, and for each the row of the box that it finds.
+def match(detections: Detections, truth: GroundTruth) -> tuple[np.ndarray, np.ndarray]:
+    """The detections' rows by falling score, and for each its matched row of the ground truth.
 
-    A detection goes to the box that it overlaps most, whatever their labels. If that one is
-    difficult, it is IGNORED. A box is found by its first detection, and any later one is WRONG; so
-    a threshold only cuts the result short.
+    A detection goes to the box that it overlaps most, whatever their labels, and is IGNORED if that
+    box is difficult. Only a box's highest-scoring detection is a true positive, so raising the
+    score threshold never changes the matches that remain.
     """
-    order = np.argsort(-found.scores, kind="stable")
-    rows = np.lexsort([truth.difficult, truth.images])  # Counted boxes win ties.
-    target = best_boxes(found, truth.take(rows))[order]
-    hits = np.flatnonzero(target >= 0)
-    boxes = rows[target[hits]]
+    order = np.argsort(-detections.scores, kind="stable")
+    rows = np.lexsort([truth.difficult, truth.images])  # Difficult boxes lose ties.
+    matches = best_boxes(detections, truth.take(rows))[order]
+    hits = np.flatnonzero(matches >= 0)
+    boxes = rows[matches[hits]]
     first = np.unique(boxes, return_index=True)[1]
-    target[hits] = WRONG
-    target[hits[first]] = boxes[first]
-    target[hits[truth.difficult[boxes]]] = IGNORED
-    return order, target
+    matches[hits] = FALSE_POSITIVE
+    matches[hits[first]] = boxes[first]
+    matches[hits[truth.difficult[boxes]]] = IGNORED
+    return order, matches
 
 
-def precision_at(recalls: np.ndarray, target: np.ndarray, positives: int) -> np.ndarray:
-    """Of a match, the best precision at each of these recalls or a higher one; 0 past its last."""
-    ranks = np.flatnonzero(target[target != IGNORED] >= 0) + 1
-    right = np.arange(1, len(ranks) + 1)
-    best = np.maximum.accumulate(np.append(right / ranks, 0)[::-1])[::-1]
-    return best[np.searchsorted(right / positives, recalls)]
+def precision_at(recalls: np.ndarray, matches: np.ndarray, positives: int) -> np.ndarray:
+    """The interpolated precision: the best at each recall or above it, and 0 if none reaches it."""
+    ranks = np.flatnonzero(matches[matches != IGNORED] >= 0) + 1
+    true_positives = np.arange(1, len(ranks) + 1)
+    best = np.maximum.accumulate(np.append(true_positives / ranks, 0)[::-1])[::-1]
+    return best[np.searchsorted(true_positives / positives, recalls)]
 
 
-def best_boxes(found: Detections, truth: GroundTruth) -> np.ndarray:
-    """For each detection, the row of the box in its image with the highest IoU, or -1 under 0.5."""
-    row, end = (np.searchsorted(truth.images, found.images, side) for side in ("left", "right"))
+def best_boxes(detections: Detections, truth: GroundTruth) -> np.ndarray:
+    """For each detection, the row of its image's box with the highest IoU, or -1 if under 0.5."""
+    row, end = (truth.images.searchsorted(detections.images, side) for side in ("left", "right"))
     best, best_iou = np.full(len(row), -1), np.zeros(len(row), np.float32)
     for start in range(0, len(row), 2**16):
-        # Each round tries the next box of every image that has one.
+        # Each round compares every detection with the next box of its image.
         active = np.arange(start, min(start + 2**16, len(row)))
         while len(active := active[row[active] < end[active]]):
-            iou = _iou(found.boxes.take(active, 0).T, truth.boxes.take(row[active], 0).T)
+            iou = _iou(detections.boxes.take(active, 0).T, truth.boxes.take(row[active], 0).T)
             better = iou > best_iou[active]
             best[active[better]], best_iou[active[better]] = row[active[better]], iou[better]
             row[active] += 1
@@ -62,10 +61,8 @@ def best_boxes(found: Detections, truth: GroundTruth) -> np.ndarray:
 
 
 def _iou(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Of boxes [4, N], whose sides count both end pixels: VOC's legacy coordinates."""
-    width, height = (
-        (np.minimum(first[a + 2], second[a + 2]) - np.maximum(first[a], second[a]) + 1).clip(min=0)
-        for a in (0, 1)
-    )
-    one, other = ((box[2] - box[0] + 1) * (box[3] - box[1] + 1) for box in (first, second))
-    return width * height / (one + other - width * height).clip(min=1e-6)
+    """The IoU of pairs of boxes [4, N] in VOC's legacy coordinates, where a side is x2 - x1 + 1."""
+    overlap = np.minimum(first[2:], second[2:]) - np.maximum(first[:2], second[:2]) + 1
+    intersection = overlap.clip(min=0).prod(0)
+    one, other = ((box[2:] - box[:2] + 1).prod(0) for box in (first, second))
+    return intersection / (one + other - intersection).clip(min=1e-6)

@@ -1,4 +1,4 @@
-"""The authors' MMDetection checkpoints, in this package's names."""
+"""Reading the authors' MMDetection checkpoints, and renaming their weights for our detector."""
 
 import math
 import re
@@ -53,17 +53,17 @@ _RENAMES = (
 
 
 def read_mmdet(path: Path) -> dict[str, Tensor]:
-    """The file's weights. Inert objects stand in for the pickled ones of MMEngine's logs."""
+    """The file's weights. MMEngine's pickled log objects are loaded as inert placeholders."""
     try:
         names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-    except Exception:  # Loading it names the cause.
+    except Exception:  # `load_tensors` reports the cause below.
         names = []
-    # A stand-in needs a name of its own, and PyTorch lets a pickle fill real dicts only.
-    stand_ins: list[Any] = [
-        (type("StandIn", (_InertDict if name.lower().endswith("dict") else _Inert,), {}), name)
+    # Each name needs its own class, and PyTorch only lets a pickle fill real dicts.
+    placeholders: list[Any] = [
+        (type("Placeholder", (_InertDict if name.lower().endswith("dict") else _Inert,), {}), name)
         for name in names
     ]
-    with torch.serialization.safe_globals(stand_ins):
+    with torch.serialization.safe_globals(placeholders):
         content = load_tensors(path)
     if isinstance(content, dict) and "format_version" in content:
         raise UserError(f"{path}: already a cauvis-lit checkpoint")
@@ -75,10 +75,10 @@ def read_mmdet(path: Path) -> dict[str, Tensor]:
     return state
 
 
-def convert(theirs: dict[str, Tensor], detector: Detector, path: Path) -> dict[str, Tensor]:
-    """Their weights as a state dict of this detector."""
-    wanted, state = detector.state_dict(), {}
-    for name, tensor in theirs.items():
+def convert(mmdet_state: dict[str, Tensor], detector: Detector, path: Path) -> dict[str, Tensor]:
+    """MMDetection's weights as a state dict for this detector."""
+    expected, state = detector.state_dict(), {}
+    for name, tensor in mmdet_state.items():
         for pattern, replacement in _RENAMES:
             name = re.sub(pattern, replacement, name)
         if name.startswith("neck.projections") and tensor.dim() == 4:
@@ -86,18 +86,18 @@ def convert(theirs: dict[str, Tensor], detector: Detector, path: Path) -> dict[s
         state[name] = tensor.float()
     state.pop("backbone.vit.mask_token", None)  # Only DINOv2's own training uses it.
 
-    # Their last pair of branches serves the encoder's proposals.
+    # MMDetection's last class and box branches predict the encoder's proposals.
     stages = [int(m[1]) for name in state if (m := re.match(r"head\.predictors\.(\d+)", name))]
     last = f"head.predictors.{max(stages, default=0)}."
     state = {name.replace(last, "head.proposer."): tensor for name, tensor in state.items()}
 
     key = "backbone.vit.pos_embed"
-    if key in state and key in wanted and state[key].dim() == 3:
-        side, grid = (math.isqrt(t[key].shape[1] - 1) for t in (state, wanted))
+    if key in state and key in expected and state[key].dim() == 3:
+        side, grid = (math.isqrt(t[key].shape[1] - 1) for t in (state, expected))
         if side != grid and side**2 + 1 == state[key].shape[1]:
-            # As their ViT does in each forward pass.
+            # As the authors' ViT does in each forward pass.
             state[key] = resize_positions(state[key], scale_factor=(grid + 0.1) / side)
-    if problem := misfit(state, wanted, optional=set()):
+    if problem := misfit(state, expected, optional=set()):
         raise UserError(f"{path}: does not fit the model that the config gives: {problem}")
     return state
 

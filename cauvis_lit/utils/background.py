@@ -1,4 +1,4 @@
-"""Work beside the model, on threads, with a bound on what waits in memory."""
+"""Background threads with bounded queues, so that I/O overlaps with the model."""
 
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -11,24 +11,24 @@ T = TypeVar("T")
 
 @contextmanager
 def background(threads: int) -> Iterator[Callable[..., None]]:
-    """Gives `later(function, *arguments)`. An error is raised by a later call, or at the end."""
+    """Yields `submit(function, *arguments)`. A job's error is raised by a later call or on exit."""
     waiting = deque[Future[object]]()
 
-    def later(function: Callable[..., object], *arguments: object) -> None:
+    def submit(function: Callable[..., object], *arguments: object) -> None:
         while len(waiting) > 4 * threads:
             waiting.popleft().result()
         waiting.append(pool.submit(function, *arguments))
 
     with ThreadPoolExecutor(threads) as pool:
-        yield later
+        yield submit
         for job in waiting:
             job.result()
 
 
-def one_ahead(items: Iterator[T]) -> Iterator[T]:
-    """The same items, each made while the one before it is used."""
+def prefetch(items: Iterator[T]) -> Iterator[T]:
+    """Yields the same items, and computes the next one while the caller uses the current one."""
     with ThreadPoolExecutor(1) as pool:
-        coming = pool.submit(next, items, None)
-        while (item := coming.result()) is not None:
-            coming = pool.submit(next, items, None)
+        pending = pool.submit(next, items, None)
+        while (item := pending.result()) is not None:
+            pending = pool.submit(next, items, None)
             yield item

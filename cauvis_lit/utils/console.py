@@ -1,4 +1,4 @@
-"""The terminal. Results go to standard output; progress and remarks go to standard error."""
+"""The terminal. Results go to standard output; progress and warnings go to standard error."""
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
@@ -9,7 +9,7 @@ err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr
 
 
 def progress_bar(enabled: bool = True) -> Progress:
-    """Bars that show on a terminal only, and leave nothing behind."""
+    """Progress bars that appear only on a terminal, and are erased at the end."""
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
     return Progress(
         *columns,

@@ -1,4 +1,4 @@
-"""Reading small files within a limit, and writing files so that no crash leaves half of one."""
+"""Reading files up to a size limit, walking folders, and writing files atomically."""
 
 import os
 import tempfile
@@ -23,7 +23,7 @@ def read_bytes(path: Path | str, limit_mib: int) -> bytes:
 
 
 def walk_files(folder: Path, skipped: Path | None = None) -> Iterator[Path]:
-    """The files at any depth, through links, but for hidden ones and a skipped subfolder's."""
+    """All files below the folder, following links. Hidden files and `skipped` are left out."""
 
     def fail(error: OSError) -> None:
         raise UserError(f"{error.filename}: {error.strerror}")
@@ -40,9 +40,9 @@ def walk_files(folder: Path, skipped: Path | None = None) -> Iterator[Path]:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once it is whole and on the disk."""
+    """Yields a temporary file, which replaces `path` once it is complete and synced to disk."""
     path = path.resolve()
-    # A rename is atomic within one folder. The name may be too long to add to.
+    # A rename is atomic within one folder. The name is shortened to stay within the limit.
     partial = path.with_name(f".{path.name[:50]}.{zlib.crc32(os.fsencode(path.name)):x}.partial")
     try:
         with partial.open("w+b") as file:
@@ -57,7 +57,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 def make_writable_folder(folder: Path) -> None:
-    """Find out now, and not after hours of work, whether results can be kept there."""
+    """Create the folder and test it, so that a run does not fail only after hours of work."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()

@@ -1,6 +1,6 @@
-"""Output folders. A command replaces only files that it wrote, and that are still as it wrote them.
+"""Output folders. A command replaces only files that it wrote, and that have not changed since.
 
-Each folder has a hidden record of them, with a line of JSON for each writing.
+A hidden record in each folder has one line of JSON for each write: name, command and checksum.
 """
 
 import hashlib
@@ -30,7 +30,7 @@ class OutputFolder:
         self._record = _read_record(path)
 
     def claim(self, names: Iterable[str]) -> None:
-        """Find out before the work whether its results can be written under these names."""
+        """Check, before the work starts, that its results can be written under these names."""
         for name in names:
             if not self.may_replace(name):
                 raise UserError(
@@ -40,7 +40,7 @@ class OutputFolder:
         make_writable_folder(self.path)
 
     def free_name(self, *names: str) -> str:
-        """The first of these that may be replaced, or else the last with a number."""
+        """The first of these names that may be written, or else the last with a number added."""
         stem, suffix = os.path.splitext(names[-1])  # noqa: PTH122
         return next(
             filter(self.may_replace, chain(names, (f"{stem}-{n}{suffix}" for n in count(2))))
@@ -53,26 +53,26 @@ class OutputFolder:
         return digest == _EMPTY or (self.command, digest) in self._record.get(name, ())
 
     def adopt(self, name: str) -> None:
-        """Record a file that the command knows as its own, unless it is on record already."""
+        """Record an existing file as this command's own, unless the record already lists it."""
         if name not in self._record:
-            self._note(name, _digest(self.path / name))
+            self._add_to_record(name, _digest(self.path / name))
 
     @contextmanager
     def writing(self, name: str) -> Iterator[BinaryIO]:
-        """The record is added to before the file is replaced, so a kill leaves either on record."""
+        """The record is updated before the rename, so after a kill it lists both versions."""
         if not (path := self.path / name).parent.is_dir():
             make_writable_folder(path.parent)
         with replacing(path) as file:
             yield file
             file.flush()
-            self._note(name, _digest(Path(file.name)))
+            self._add_to_record(name, _digest(Path(file.name)))
 
     def write_json(self, name: str, content: object) -> None:
         with self.writing(name) as file:
             file.write(json.dumps(content, indent=1, allow_nan=False).encode() + b"\n")
 
     def read_json(self, name: str) -> dict[str, Any]:
-        """What the command wrote under a name that it has claimed, if anything."""
+        """The content of a file that the command has claimed, or {} if there is none yet."""
         path = self.path / name
         return json.loads((path.exists() and read_bytes(path, 64)) or "{}")
 
@@ -80,11 +80,11 @@ class OutputFolder:
         kind = Image.registered_extensions()[Path(name).suffix.lower()]
         options = {"PNG": {"compress_level": 1}, "JPEG": {"quality": 90}}.get(kind, {})
         with self.writing(name) as file:
-            # Through memory, as Pillow does not notice a file that a full disk has cut short.
+            # Encode in memory, because Pillow does not notice when a full disk truncates a file.
             picture.save(encoded := io.BytesIO(), kind, **options)
             file.write(encoded.getbuffer())
 
-    def _note(self, name: str, digest: str) -> None:
+    def _add_to_record(self, name: str, digest: str) -> None:
         if (self.command, digest) not in (known := self._record.setdefault(name, set())):
             try:
                 with (self.path / RECORD).open("ab") as file:
@@ -97,7 +97,7 @@ class OutputFolder:
 
 
 class JsonList(ExitStack):
-    """A list that is written as it grows, an item a line. Without any `extend` there is no file."""
+    """Streams a JSON list to a file, one item per line. The first `extend` creates the file."""
 
     def __init__(self, folder: OutputFolder, name: str) -> None:
         super().__init__()
@@ -115,7 +115,7 @@ class JsonList(ExitStack):
 
 
 def outputs_in(folder: Path) -> list[str]:
-    """The files that any command wrote into this folder, and that are still as it wrote them."""
+    """The files that any command wrote into this folder, and that have not changed since."""
     record = _read_record(folder)
     return [n for n in record if _digest(folder / n) in {digest for _, digest in record[n]}]
 
@@ -125,14 +125,14 @@ def _read_record(folder: Path) -> dict[str, set[tuple[str, str]]]:
     record: dict[str, set[tuple[str, str]]] = {}
     if os.path.isfile(folder / RECORD):  # noqa: PTH113
         for line in read_bytes(folder / RECORD, _RECORD_MIB).splitlines():
-            with suppress(TypeError, ValueError):  # A kill may have cut it off.
+            with suppress(TypeError, ValueError):  # A kill can leave half a line.
                 name, command, digest = map(str, json.loads(line))
                 record.setdefault(name, set()).add((command, digest))
     return record
 
 
 def _digest(path: Path) -> str:
-    """Empty for all but a readable file."""
+    """The file's checksum, or an empty string if it is not a readable file."""
     with suppress(OSError):
         if path.is_file():
             with path.open("rb") as file:

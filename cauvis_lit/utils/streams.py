@@ -1,4 +1,4 @@
-"""Standard output and error that may be closed or full, without costing a command its work."""
+"""Letting a command finish its files even if standard output or error is closed or full."""
 
 import errno
 import os
@@ -12,7 +12,7 @@ P = ParamSpec("P")
 
 
 def outlive_streams(main: Callable[P, int]) -> Callable[P, int]:
-    """Let the command finish. It then fails if its output was lost, unless nobody was reading."""
+    """If standard output was full, the command exits with 1. A closed one is not an error."""
 
     @wraps(main)
     def guarded(*arguments: P.args, **keywords: P.kwargs) -> int:
@@ -28,10 +28,10 @@ def outlive_streams(main: Callable[P, int]) -> Callable[P, int]:
 
 
 class _Stream:
-    """After an error it discards what it is given."""
+    """A stream that discards all further text after a write has failed."""
 
     def __init__(self, stream: TextIO | None) -> None:
-        # Python has None for a closed one. This also keeps the next file from taking its number.
+        # Python gives None for a closed stream. Opening a file keeps its descriptor occupied.
         self._stream = stream or open(os.devnull, "w")  # noqa: PTH123, SIM115
         self.error: OSError | None = None
 
@@ -47,6 +47,6 @@ class _Stream:
             self.write(text.encode(encoding, "backslashreplace").decode(encoding))
         except OSError as error:
             self.error = error
-            # Python would try to write the rest again at exit.
+            # Otherwise Python tries to flush the buffer again at exit.
             os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
         return len(text)

@@ -1,6 +1,5 @@
-"""Reading YAML within limits, for configs and for the descriptions of data sets."""
+"""Reading YAML safely and within size limits, for configs and for data sets' descriptions."""
 
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +8,7 @@ import yaml
 from cauvis_lit.errors import UserError
 from cauvis_lit.utils.files import read_bytes
 
-_MOST_VALUES, _MOST_DEPTH = 100_000, 20
+_MAX_VALUES, _MAX_DEPTH = 100_000, 20
 
 
 def read_yaml(path: Path, as_text: bool = False) -> Any:
@@ -34,30 +33,27 @@ def read_yaml(path: Path, as_text: bool = False) -> Any:
 def check_size(content: Any, path: Path) -> None:
     """Aliases let a small file describe a huge or an endless tree."""
     level, count = [content], 0
-    for _ in range(_MOST_DEPTH):
+    for _ in range(_MAX_DEPTH):
         parents = [item for item in level if isinstance(item, dict | list | tuple)]
         count += sum(map(len, parents))
-        if count > _MOST_VALUES:
+        if count > _MAX_VALUES:
             break
         level = [child for p in parents for child in (p.values() if isinstance(p, dict) else p)]
     if level:
-        raise UserError(
-            f"{path}: over the limit of {_MOST_VALUES:,} values or {_MOST_DEPTH} levels"
-        )
+        raise UserError(f"{path}: over the limit of {_MAX_VALUES:,} values or {_MAX_DEPTH} levels")
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, where YAML libraries silently drop all that the first one held."""
+    """Refuses a repeated key. PyYAML would silently drop the first one's value."""
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
-        seen = Counter[str]()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                seen[key.value] += 1
-                if seen[key.value] > 1:
-                    problem = f"the key {key.value} appears twice"
-                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+        seen = set()
+        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
+            if key.value in seen:
+                problem = f"the key {key.value} appears twice"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+            seen.add(key.value)
         return node
 
 

@@ -1,34 +1,33 @@
-"""Pictures of the figures that `measure_adapter` gives."""
+"""Plots of the measurements from `measure_adapter`."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from PIL import Image
 
-_Figures = Mapping[str, Any]
-_NOISE = 1e-7  # What is smaller than this share of the largest value is float32's rounding.
+from cauvis_lit.visualization.drawing import render
+
+_Values = Mapping[str, Any]
+_NOISE = 1e-7  # Below this fraction of the largest value, there is only float32 rounding.
 
 
-def draw(name: str, figures: _Figures, image: Image.Image) -> Image.Image:
-    """One of `PICTURES`. It is drawn for an ablated adapter too, so that no older one stays."""
-    plot, needed, part = PICTURES[name]
+def draw_plot(name: str, values: _Values, image: Image.Image) -> Image.Image:
+    """One of `PLOTS`. An ablated adapter gets a note instead, which replaces any earlier plot."""
+    plot, needed, part = PLOTS[name]
     figure = Figure((6, 1), dpi=110, layout="constrained")
-    if needed in figures["taps"][0]:
-        plot(figure, figures, image)
+    if needed in values["taps"][0]:
+        plot(figure, values, image)
     else:
         figure.text(0.5, 0.5, f"This adapter has no {part}.", ha="center", va="center")
-    canvas = FigureCanvasAgg(figure)
-    canvas.draw()
-    return Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")
+    return render(figure)
 
 
-def _by_tap(figure: Figure, figures: _Figures, rows: int, title: str) -> list[tuple[Any, Any]]:
-    """Each tap's figures with its column of axes."""
-    taps = figures["taps"]
+def _by_tap(figure: Figure, values: _Values, rows: int, title: str) -> list[tuple[Any, Any]]:
+    """Pairs each tap's measurements with its column of axes."""
+    taps = values["taps"]
     figure.set_size_inches(max(7, 3.8 * len(taps)), 0.8 + 2.7 * rows)
     figure.suptitle(title)
     columns = figure.subplots(rows, len(taps), squeeze=False).T
@@ -37,15 +36,15 @@ def _by_tap(figure: Figure, figures: _Figures, rows: int, title: str) -> list[tu
     return list(zip(taps, columns, strict=True))
 
 
-def _attention(figure: Figure, figures: _Figures, image: Image.Image) -> None:
-    count, tied = figures["prompts"]["count"], figures["prompts"]["distinct"] == 1
+def _attention(figure: Figure, values: _Values, image: Image.Image) -> None:
+    count, tied = values["prompts"]["count"], values["prompts"]["distinct"] == 1
     title = "Attention to the prompts" + (" is uniform, as they are all equal" if tied else "")
     grey, (width, height) = image.convert("L"), image.size
-    for tap, (first, second, third) in _by_tap(figure, figures, 3, title):
+    for tap, (first, second, third) in _by_tap(figure, values, 3, title):
         favourite, largest, mean = (
             np.array(tap["attention"][key]) for key in ("favourite", "largest", "mean")
         )
-        labels = "Each patch's favourite prompt\n(the 20 commonest have a colour)", "Its weight"
+        labels = "Each patch's top prompt\n(the 20 most common are coloured)", "Its weight"
         for axes, label in zip((first, second), labels, strict=True):
             axes.imshow(grey, "gray", extent=(0, width, height, 0))
             axes.set(xticks=[], yticks=[], xlabel=label)
@@ -61,40 +60,37 @@ def _attention(figure: Figure, figures: _Figures, image: Image.Image) -> None:
         third.set_ylim(max(0, 1 - reach), 1 + reach)
 
 
-def _singular_values(figure: Figure, figures: _Figures, _: Image.Image) -> None:
+def _singular_values(figure: Figure, values: _Values, _: Image.Image) -> None:
     labels = {"scores": "Scores", "after_svd": "After the SVD", "weights": "After the softmax"}
-    for tap, (axes,) in _by_tap(figure, figures, 1, "Singular values of the attention"):
-        for name, values in tap["singular_values"].items():
-            ranks, style = range(1, len(values) + 1), ".--" if name == "after_svd" else ".-"
+    for tap, (axes,) in _by_tap(figure, values, 1, "Singular values of the attention"):
+        for name, spectrum in tap["singular_values"].items():
+            ranks, style = range(1, len(spectrum) + 1), ".--" if name == "after_svd" else ".-"
             colour = f"C{list(labels).index(name)}"
-            axes.plot(ranks, values, style, color=colour, markersize=4, label=labels[name])
-        top = max(values[0] for values in tap["singular_values"].values())
+            axes.plot(ranks, spectrum, style, color=colour, markersize=4, label=labels[name])
+        top = max(spectrum[0] for spectrum in tap["singular_values"].values())
         axes.set(xscale="log", yscale="log", ylim=(top * _NOISE * 10, top * 3), xlabel="Rank")
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3)
 
 
-def _spectrum(figure: Figure, figures: _Figures, _: Image.Image) -> None:
+def _spectrum(figure: Figure, values: _Values, _: Image.Image) -> None:
     title = "Amplitudes in the Fourier branch, along the tokens and over the patch grid"
-    for tap, (line, *maps) in _by_tap(figure, figures, 3, title):
+    for tap, (line, *maps) in _by_tap(figure, values, 3, title):
         top = max(np.max(tap["spectrum"]["before"]["grid"]), 1e-30)
         scale = LogNorm(top * _NOISE, top)
         for (side, spectrum), axes in zip(tap["spectrum"].items(), maps, strict=True):
             along, grid = (np.maximum(spectrum[key], top * _NOISE) for key in ("tokens", "grid"))
             cycles = np.arange(len(along)) / grid.size
             line.semilogy(cycles, along, linewidth=1, label=f"{side.title()} the filter")
-            (up, left), (down, right) = (
-                -(np.array(grid.shape) // 2),
-                (np.array(grid.shape) + 1) // 2,
-            )
-            extent = (left - 0.5, right - 0.5, down - 0.5, up - 0.5)
+            up, left = -(np.array(grid.shape) // 2) - 0.5
+            extent = (left, left + grid.shape[1], up + grid.shape[0], up)
             figure.colorbar(axes.imshow(grid, norm=scale, extent=extent, interpolation="nearest"))
             axes.set(title=f"{side.title()} the filter", xlabel="Cycles across the image")
             axes.locator_params(integer=True)
-        line.set(xlabel="Cycles a token")
+        line.set(xlabel="Cycles per token")
         line.legend(loc="upper right")
 
 
-def _branches(figure: Figure, figures: _Figures, _: Image.Image) -> None:
+def _branches(figure: Figure, values: _Values, _: Image.Image) -> None:
     labels = {
         "features": "The ViT's features, X",
         "rescaling": "Their rescaling, (δ − 1)·X",
@@ -102,7 +98,7 @@ def _branches(figure: Figure, figures: _Figures, _: Image.Image) -> None:
         "fourier": "Fourier branch, β·f",
     }
     figure.set_size_inches(8, 4.5)
-    axes, blocks = figure.subplots(), figures["blocks"]
+    axes, blocks = figure.subplots(), values["blocks"]
     for name, style in zip(blocks[0]["rms"], ("o-", ".-", "s-", "x--"), strict=False):
         sizes = [block["rms"][name] for block in blocks]
         axes.plot(sizes, style, label=labels[name] + ("" if any(sizes) else ": zero"))
@@ -112,17 +108,17 @@ def _branches(figure: Figure, figures: _Figures, _: Image.Image) -> None:
     figure.legend(loc="outside lower center", ncols=2)
 
 
-def _prompts(figure: Figure, figures: _Figures, _: Image.Image) -> None:
+def _prompts(figure: Figure, values: _Values, _: Image.Image) -> None:
     figure.set_size_inches(8, 3.5)
-    axes, prompts = figure.subplots(), figures["prompts"]
+    axes, prompts = figure.subplots(), values["prompts"]
     axes.plot(prompts["from_mean"], ".", clip_on=False)
     axes.set_ylim(0, 1.1 * max(prompts["from_mean"]) if prompts["distinct"] > 1 else 1)
-    axes.set(xlabel="Prompt", ylabel="Distance from their mean ÷ their size")
+    axes.set(xlabel="Prompt", ylabel="Distance from their mean ÷ their RMS")
     axes.set_title(f"Distinct prompts: {prompts['distinct']:,} of {prompts['count']:,}")
 
 
-# By file name: the plot, the key of a tap that it needs, and the part that gives that key.
-PICTURES: dict[str, tuple[Callable[[Figure, _Figures, Image.Image], None], str, str]] = {
+# By file name: the function, the key that it needs in a tap, and the adapter part behind that key.
+PLOTS: dict[str, tuple[Callable[[Figure, _Values, Image.Image], None], str, str]] = {
     "attention.png": (_attention, "attention", "prompts"),
     "singular_values.png": (_singular_values, "attention", "prompts"),
     "spectrum.png": (_spectrum, "spectrum", "Fourier branch"),

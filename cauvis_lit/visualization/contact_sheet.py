@@ -1,4 +1,4 @@
-"""Some images of each split with their labels, to see whether the boxes sit on the objects."""
+"""Sample images of each split with their ground truth, to check that the boxes fit the objects."""
 
 from collections.abc import Mapping, Sequence
 
@@ -8,13 +8,13 @@ from PIL import Image, ImageDraw, ImageOps
 from cauvis_lit.data import Split
 from cauvis_lit.data.images import read_image
 from cauvis_lit.errors import UserError
-from cauvis_lit.visualization.drawing import class_colour, legible, lettering
+from cauvis_lit.visualization.drawing import class_colour, display_name, text_mask
 
-_COLUMNS, _ROWS, _WIDTH, _GAP, _LETTERS = 4, 6, 480, 8, 12
+_COLUMNS, _ROWS, _WIDTH, _GAP, _FONT_SIZE = 4, 6, 480, 8, 12
 
 
 def contact_sheet(splits: Mapping[str, Split], classes: Sequence[str]) -> Image.Image:
-    """At least a row for each split."""
+    """Each split gets at least one row."""
     count, rows = _COLUMNS * max(1, _ROWS // len(splits)), []
     for name, split in splits.items():
         tiles = [_tile(name, split, index, classes) for index in _choose(split, count)]
@@ -28,7 +28,7 @@ def contact_sheet(splits: Mapping[str, Split], classes: Sequence[str]) -> Image.
 
 
 def _choose(split: Split, count: int) -> list[int]:
-    """Half to show the rarest classes, and the rest from all over the split."""
+    """Half of the images show the rarest classes, and the rest are random."""
     _, first, boxes = np.unique(split.truth.labels, return_index=True, return_counts=True)
     rare = split.truth.images[first[np.argsort(boxes, kind="stable")]][: count // 2]
     others = np.random.default_rng(0).permutation(len(split))[:count]
@@ -40,7 +40,7 @@ def _tile(name: str, split: Split, index: int, classes: Sequence[str]) -> Image.
     path, truth = split.path(index), split.boxes_of(index)
     try:
         whole = Image.fromarray(read_image(path))
-    except UserError:  # It is among the errors.
+    except UserError:  # `check` reports it with the other errors.
         whole, truth = Image.new("RGB", (_WIDTH, _WIDTH // 2), "grey"), truth.take(slice(0))
     scale = _WIDTH / max(whole.size)
     picture = whole.resize([max(1, round(side * scale)) for side in whole.size], reducing_gap=2)
@@ -51,14 +51,16 @@ def _tile(name: str, split: Split, index: int, classes: Sequence[str]) -> Image.
     # The largest boxes get their names first, and no name hides another.
     for row in np.argsort(-(truth.boxes[:, 2:] - truth.boxes[:, :2]).prod(1), kind="stable"):
         label = int(truth.labels[row])
-        text = lettering(legible(classes[label], label), _LETTERS)
+        text = text_mask(display_name(classes[label], label), _FONT_SIZE)
         left = max(0, min(int(boxes[row][0]), picture.width - text.width))
         top = max(0, int(boxes[row][1]) - text.height)
         if not (spot := covered[top : top + text.height, left : left + text.width]).any():
             spot[:] = True
             picture.paste(class_colour(label), (left, top, left + text.width, top + text.height))
             picture.paste((0, 0, 0), (left, top), text)
-    caption = lettering(f"{legible(name, 0)}: {legible(path.name, index)}", _LETTERS + 2)
+    caption = text_mask(
+        f"{display_name(name, 0)}: {display_name(path.name, index)}", _FONT_SIZE + 2
+    )
     tile = ImageOps.expand(picture, (0, caption.height, _WIDTH - picture.width, 0), "white")
     tile.paste((0, 0, 0), (0, 0), caption)
     return tile

@@ -1,6 +1,7 @@
-"""Detections drawn on their image."""
+"""Drawing boxes, text and plots as PIL images."""
 
 import colorsys
+import io
 from collections.abc import Mapping, Sequence
 from functools import cache, lru_cache
 from pathlib import Path
@@ -9,27 +10,28 @@ from typing import Any
 import matplotlib
 import numpy as np
 from matplotlib import font_manager
+from matplotlib.figure import Figure
 from PIL import Image, ImageDraw, ImageFont
 
 _FONT = str(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"))
-_NAME_LENGTH = 32
+_MAX_NAME_LENGTH = 32
 
 
 def draw_detections(
     image: np.ndarray, detections: Sequence[Mapping[str, Any]], classes: Sequence[str]
 ) -> Image.Image:
-    """Boxes with their class and score. Given best first, the best lie on top.
+    """Draws boxes with their class and score. The first detection ends up on top.
 
-    torchvision's drawing has no font that grows with the image, and cuts labels off at its edge.
+    torchvision's `draw_bounding_boxes` does not scale its font, and cuts labels off at the edge.
     """
     picture = Image.fromarray(image)
     draw, size = ImageDraw.Draw(picture), max(11, round(sum(picture.size) / 140))
     items = [(item, classes.index(item["label"])) for item in reversed(detections)]
     for item, label in items:
         draw.rectangle(item["box"], outline=class_colour(label), width=max(2, size // 6))
-    for item, label in items:  # Afterwards, so that no line crosses a name.
-        name = lettering(legible(item["label"], label), size)
-        score = lettering(f"{item['score']:.2f}", size)
+    for item, label in items:  # Text comes last, so that no line crosses it.
+        name = text_mask(display_name(item["label"], label), size)
+        score = text_mask(f"{item['score']:.2f}", size)
         width, height = name.width + score.width, name.height
         left = max(0, min(int(item["box"][0]), picture.width - width))
         top = max(0, int(item["box"][1]) - height)
@@ -39,24 +41,29 @@ def draw_detections(
     return picture
 
 
+def render(figure: Figure) -> Image.Image:
+    figure.savefig(file := io.BytesIO(), format="tiff", dpi="figure")
+    return Image.open(file).convert("RGB")
+
+
 @cache
 def class_colour(label: int) -> tuple[int, ...]:
-    """Light enough for black letters. Neighbouring labels get distant hues."""
+    """A colour light enough for black text. Consecutive labels get very different hues."""
     parts = colorsys.hsv_to_rgb((0.13 + label * 0.618) % 1, 0.6, 1)
     return tuple(round(255 * part) for part in parts)
 
 
 @cache
-def legible(name: str, label: int) -> str:
-    """One short line; the class's number where no font has the letters of its name."""
+def display_name(name: str, label: int) -> str:
+    """The name as one short line, or the label's number if no font has its characters."""
     name = " ".join(name.split())
-    name = name if len(name) <= _NAME_LENGTH else name[: _NAME_LENGTH - 1] + "…"
+    name = name if len(name) <= _MAX_NAME_LENGTH else name[: _MAX_NAME_LENGTH - 1] + "…"
     return name if _font_for(name) else f"#{label}"
 
 
 @lru_cache(1024)
-def lettering(text: str, size: int) -> Image.Image:
-    """A mask. Setting letters takes many times as long as the rest of a box."""
+def text_mask(text: str, size: int) -> Image.Image:
+    """Cached, because rendering text takes far longer than drawing a box."""
     font, margin = ImageFont.truetype(_font_for(text) or _FONT, size), size // 5
     mask = Image.new("L", (round(font.getlength(text)) + 2 * margin, size + 2 * margin))
     ImageDraw.Draw(mask).text((margin, size), text, 255, font, anchor="ls")
@@ -65,17 +72,17 @@ def lettering(text: str, size: int) -> Image.Image:
 
 @cache
 def _font_for(text: str) -> str | None:
-    """matplotlib's own font, which has the European scripts, or else one of this machine's."""
-    if _has_letters(_FONT, text):
+    """matplotlib's own font, which has the European scripts, or else a system font."""
+    if _has_glyphs(_FONT, text):
         return _FONT
     paths = sorted(font_manager.findSystemFonts())
-    return next((path for path in paths if _has_letters(path, text)), None)
+    return next((path for path in paths if _has_glyphs(path, text)), None)
 
 
-def _has_letters(path: str, text: str) -> bool:
+def _has_glyphs(path: str, text: str) -> bool:
     try:
         font = font_manager.get_font(path)
     except (OSError, RuntimeError):
         return False
-    stand_ins = "LastResort" in font.postscript_name  # It claims every letter.
-    return font.scalable and not stand_ins and all(map(font.get_char_index, map(ord, text)))
+    is_fallback = "LastResort" in font.postscript_name  # It claims to have every character.
+    return font.scalable and not is_fallback and all(map(font.get_char_index, map(ord, text)))

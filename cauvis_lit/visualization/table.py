@@ -1,4 +1,4 @@
-"""The figures as a table for the terminal."""
+"""The metrics as a table for the terminal."""
 
 import math
 from collections.abc import Mapping
@@ -10,19 +10,19 @@ from rich.text import Text
 
 from cauvis_lit.evaluation.metrics import METRICS
 
-LEAST_DIVISOR = 0.01
-"""A share of a score under this would be noise, and is not shown."""
+MIN_DIVISOR = 0.01  # A ratio to a lower score than this would be noise, and is not shown.
 
-_KEY = (
+_CAPTION = (
     "In per cent. map_50 and map are COCO's mAP50 and mAP50-95.\n"
-    "ap50 is VOC's; ap50_published is that in the Cauvis paper's protocol."
+    "ap50 is VOC's AP50. ap50_published follows the Cauvis paper's protocol."
 )
 
 
 def metrics_table(metrics: Mapping[str, Any]) -> Table:
-    """Domains and means, in per cent."""
     columns = (Column(name, justify="right") for name in ("images", "boxes", *METRICS))
-    table = Table(Column("domain", overflow="fold"), *columns, box=box.SIMPLE_HEAD, caption=_KEY)
+    table = Table(
+        Column("domain", overflow="fold"), *columns, box=box.SIMPLE_HEAD, caption=_CAPTION
+    )
     for name, row in metrics["domains"].items():
         table.add_row(Text(name), f"{row['images']:,}", f"{row['boxes']:,}", *_cells(row))
     table.add_section()

@@ -12,15 +12,15 @@ from cauvis_lit.data.video import Frame
 from cauvis_lit.errors import UserError
 from cauvis_lit.utils.outputs import OutputFolder
 
-_TICKS = 90_000  # In a second.
-_BT709 = 1  # As FFmpeg numbers colour spaces, primaries and transfer functions.
+_TICKS = 90_000  # Per second.
+_BT709 = 1  # FFmpeg's number for this colour space, its primaries and its transfer function.
 
 
 @contextmanager
 def writing_video(
     folder: OutputFolder, name: str, rate: float
 ) -> Iterator[Callable[[Frame], None]]:
-    """Gives `add(frame)`. A failure is raised only at the end, so the caller's work goes on."""
+    """Yields `add(frame)`. An encoding error is raised only at the end, so detection can finish."""
     failures = list[av.FFmpegError]()
 
     def add(frame: Frame) -> None:
@@ -32,7 +32,7 @@ def writing_video(
 
     with folder.writing(name) as file:
         try:
-            # By name, as FFmpeg opens the file again to move its index to the front.
+            # FFmpeg needs the file's name, because it reopens it to move the index to the front.
             with av.open(file.name, "w", "mp4", container_options={"movflags": "faststart"}) as mp4:
                 encoder = _Encoder(mp4, rate)
                 yield add
@@ -45,12 +45,12 @@ def writing_video(
 
 
 class _Encoder:
-    """Frames keep their times, and get the size of the first."""
+    """Frames keep their timestamps, and are resized to the size of the first frame."""
 
     def __init__(self, container: Any, rate: float) -> None:
         self._container, self._time = container, -1
-        self._durations: dict[int, int] = {}  # Of the frames that the encoder holds, by time.
-        # With B-frames, an MP4 of a variable rate would state a wrong length.
+        self._durations: dict[int, int] = {}  # By timestamp, for the frames still in the encoder.
+        # With B-frames, an MP4 with a variable frame rate would report the wrong duration.
         options = {"preset": "veryfast", "crf": "20", "bf": "0"}
         self._stream = container.add_stream(
             "libx264", Fraction(rate).limit_denominator(1001), options
@@ -75,7 +75,7 @@ class _Encoder:
         self.encode(picture)
 
     def encode(self, picture: av.VideoFrame | None) -> None:
-        """None drains the encoder."""
+        """None flushes the encoder."""
         for packet in self._stream.encode(picture):
             packet.duration = self._durations.pop(packet.pts)
             self._container.mux(packet)

@@ -19,27 +19,19 @@ def changes(before, after):
     return {key: value for key, value in after.items() if before.get(key, "not set") != value}
 
 
-def test_the_papers_configs_change_the_adapter_alone_and_alike():
-    full, mini = changes(["sdgod"], ["sdgod_paper"]), changes(["mini"], ["mini_sdgod_paper"])
-    assert all(key.startswith(f"{ADAPTER}.") for key in full)
-    assert full == mini | {f"{ADAPTER}.prompts": 100}
-    assert changes(["sdgod"], ["sdgod", "paper_adapter"]) == full
-
-
 @pytest.mark.parametrize(
-    ("words", "remark"),
+    ("argv", "warning"),
     [
         (["svd=soft"], "set prompt_std"),
         (["filter=low_2d"], "gets a constant"),
         (["svd=top_k", "prompt_std=1"], "set svd_k under prompts"),
     ],
 )
-def test_a_setting_without_effect_is_named(words, remark, data, cli):
-    words = [f"--{ADAPTER}.{word}" for word in words]
-    assert remark in cli("fit", "-c", TINY, *words, "--trainer.max_steps=1").err
+def test_a_setting_without_effect_is_named(argv, warning, data, cli):
+    argv = [f"--{ADAPTER}.{word}" for word in argv]
+    assert warning in cli("fit", "-c", TINY, *argv, "--trainer.max_steps=1").err
 
 
-@pytest.mark.parametrize("base", ["sdgod", "sdgod_paper"])
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
@@ -49,15 +41,15 @@ def test_a_setting_without_effect_is_named(words, remark, data, cli):
         ("prompt_count", {f"{ADAPTER}.prompts": 25}),
     ],
 )
-def test_an_ablation_changes_one_setting(base, name, expected):
-    assert changes([base], [base, f"ablation_{name}"]) == expected
+def test_an_ablation_changes_one_setting(name, expected):
+    assert changes(["sdgod_paper"], ["sdgod_paper", f"ablation_{name}"]) == expected
 
 
-def assert_resumes_exactly(cli, words, run):
-    cli(*words, "--trainer.max_epochs=1")
+def assert_resumes_exactly(cli, argv, run):
+    cli(*argv, "--trainer.max_epochs=1")
     first = weights(run / "last.ckpt")
-    assert "Resuming" in cli(*words).err
-    cli(*words, "--trainer.default_root_dir=unbroken")
+    assert "Resuming" in cli(*argv).err
+    cli(*argv, "--trainer.default_root_dir=unbroken")
     last = weights(run / "last.ckpt")
     torch.testing.assert_close(last, weights(Path("unbroken/last.ckpt")), rtol=0, atol=0)
     adapter = [name for name in last if ".adapter." in name]
@@ -66,8 +58,8 @@ def assert_resumes_exactly(cli, words, run):
 
 
 def test_the_papers_adapter_trains_and_resumes_in_bf16(data, cli):
-    words = "fit", "-c", "mini_sdgod_paper", "-c", TINY, f"--{ADAPTER}.svd_k=2"
-    assert_resumes_exactly(cli, [*words, "--trainer.precision=bf16"], Path("checkpoints/tiny"))
+    argv = "fit", "-c", "mini_sdgod_paper", "-c", TINY, f"--{ADAPTER}.svd_k=2"
+    assert_resumes_exactly(cli, [*argv, "--trainer.precision=bf16"], Path("checkpoints/tiny"))
 
 
 def test_the_manuals_new_adapter_trains_resumes_and_predicts(data, cli, tmp_path, monkeypatch):

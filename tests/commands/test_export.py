@@ -10,8 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cauvis_lit
-from cauvis_lit.commands import export
-from cauvis_lit.inference import portable
+from cauvis_lit.inference import export, portable
 from cauvis_lit.training.checkpoint import Checkpoint
 from cauvis_lit.training.settings import Settings
 from tests.helpers import TINY, read_json, scenes
@@ -42,12 +41,12 @@ def test_both_files_give_the_checkpoints_detections_at_any_size(trained, module,
 
     for images in (np.stack(scenes(5)), scenes(1)[0][None, :37].copy()):
         expected = predictor.detect(predictor.pipeline.batch(list(images)))
-        for found in (
+        for results in (
             session.run(None, {"images": images}),
             program.module()(torch.tensor(images)),
         ):
             torch.testing.assert_close(
-                list(map(torch.as_tensor, found)), list(expected), atol=1e-2, rtol=0
+                list(map(torch.as_tensor, results)), list(expected), atol=1e-2, rtol=0
             )
 
 
@@ -55,12 +54,12 @@ def test_an_export_that_differs_is_not_kept(trained, cli, monkeypatch):
     def blind(*_):
         return lambda images: [torch.zeros(len(images), 36, *more) for more in ([4], [], [])]
 
-    monkeypatch.setattr(export, "_trace", lambda _: True)
+    monkeypatch.setattr(export, "trace", lambda *_: True)
     monkeypatch.setitem(export._WRITERS, "pt2", blind)
-    words = "export", "--ckpt_path", trained / "best.ckpt", "--out=out", "--format=pt2"
+    argv = "export", "--ckpt_path", trained / "best.ckpt", "--out=out", "--format=pt2"
     cv2.imwrite("b.png", scenes(1)[0])
     Path("a.heic").touch()
-    assert "Skipped a.heic" in cli(*words, "--source=.", error="model.pt2 is not kept: only").err
+    assert "Skipped a.heic" in cli(*argv, "--source=.", error="model.pt2 is not kept: only").err
     assert not list(Path("out").iterdir())
 
 

@@ -68,10 +68,10 @@ def test_only_what_differs_from_the_pretrained_vit_is_kept(theirs, cli):
 
 def test_files_that_do_not_fit(theirs, cli, trained):
     torch.save({"state_dict": theirs}, "theirs.pth")
-    words = *IMPORT, "--model.backbone.pretrained=false"
-    cli(*words, "--data.classes=[car]", error="theirs.pth: does not fit the model")
-    cli(*words, "--out=theirs.pth", error="theirs.pth: import-mmdet would replace this")
-    cli(*words, "--out", trained / "last.ckpt", error="last.ckpt: import-mmdet would replace this")
+    argv = *IMPORT, "--model.backbone.pretrained=false"
+    cli(*argv, "--data.classes=[car]", error="theirs.pth: does not fit the model")
+    cli(*argv, "--out=theirs.pth", error="theirs.pth: import-mmdet would replace this")
+    cli(*argv, "--out", trained / "last.ckpt", error="last.ckpt: import-mmdet would replace this")
     cli("validate", "--ckpt_path=theirs.pth", error="convert it with import-mmdet")
     cli("import-mmdet", trained / "best.ckpt", "-c", "mini", "--out=a", error="already a cauvis")
     assert not Path("ours.ckpt").exists()

@@ -10,7 +10,7 @@ from cauvis_lit.backbone import Adapter
 from cauvis_lit.data.images import read_image
 from cauvis_lit.training.checkpoint import Checkpoint
 from cauvis_lit.training.settings import Settings
-from cauvis_lit.visualization.adapter_plots import PICTURES
+from cauvis_lit.visualization.adapter_plots import PLOTS
 from tests.helpers import TINY, read_json
 
 OUT, PHOTO = Path("out"), Path("photo.png")
@@ -25,10 +25,10 @@ def _photo():
     )
 
 
-def save(*configs, words=(), **weights):
+def save(*configs, argv=(), **weights):
     """An untrained detector as a.ckpt, with one tap, since each takes time to draw."""
-    words = ["--model.backbone.taps=[1]", "--model.neck.scales=[2]", *words]
-    settings = Settings(list(map(str, configs)), words)
+    argv = ["--model.backbone.taps=[1]", "--model.neck.scales=[2]", *argv]
+    settings = Settings(list(map(str, configs)), argv)
     detector = settings.module().detector
     for name, value in weights.items():
         getattr(detector.backbone.adapter, name).data.fill_(value)
@@ -39,14 +39,14 @@ def save(*configs, words=(), **weights):
 def test_the_codes_adapter_has_one_prompt_and_uniform_attention(cli):
     save(TINY)
     assert "Distinct prompts: 1 of 5." in cli(*INSPECT).out
-    assert {path.name for path in OUT.glob("[!.]*")} == {*PICTURES, "inspect.json"}
+    assert {path.name for path in OUT.glob("[!.]*")} == {*PLOTS, "inspect.json"}
     (tap,) = read_json(OUT / "inspect.json")["taps"]
     assert np.array(tap["attention"]["largest"]) == pytest.approx(np.full((3, 3), 0.2))
     assert tap["singular_values"]["weights"] == pytest.approx([(9 / 5) ** 0.5, 0, 0, 0, 0])
 
 
 def test_the_papers_adapter_has_its_rank_and_its_filter(cli):
-    save(*PAPER, words=[f"--model.backbone.adapter.{word}" for word in ("svd=top_k", "svd_k=2")])
+    save(*PAPER, argv=[f"--model.backbone.adapter.{word}" for word in ("svd=top_k", "svd_k=2")])
     assert "Distinct prompts: 5 of 5." in cli(*INSPECT).out
     (tap,) = read_json(OUT / "inspect.json")["taps"]
     scores, kept = (tap["singular_values"][name] for name in ("scores", "after_svd"))
@@ -65,11 +65,11 @@ def test_a_branchs_size_is_that_of_what_the_detector_adds(cli):
     detector.neck.register_forward_pre_hook(lambda _, a: seen.append(a[0][0][0].flatten(1).T))
     detector.detect(*inputs)
     cli(*INSPECT)
-    figures = read_json(OUT / "inspect.json")
+    measurements = read_json(OUT / "inspect.json")
     features, main = (x.square().mean().sqrt().item() for x in (seen[0], seen[1] - seen[0]))
     expected = {"features": features, "rescaling": 0, "main": main}
-    assert figures["blocks"][1]["rms"] == pytest.approx(expected, rel=1e-5)
-    assert "spectrum" not in figures["taps"][0]
+    assert measurements["blocks"][1]["rms"] == pytest.approx(expected, rel=1e-5)
+    assert "spectrum" not in measurements["taps"][0]
 
 
 def test_a_second_call_replaces_all_of_the_first(cli):

@@ -27,8 +27,8 @@ def predict(cli, trained, shapes):
     Image.open("photos/a b.JPG").resize((700, 100)).save("photos/more/wide.png")
     for name in ("notes.txt", "._a b.JPG"):
         Path("photos", name).write_text("not an image")
-    words = "predict", "--ckpt_path", trained / "best.ckpt"
-    return lambda *more, **options: cli(*words, *more, **options)
+    argv = "predict", "--ckpt_path", trained / "best.ckpt"
+    return lambda *more, **options: cli(*argv, *more, **options)
 
 
 def test_a_folder_gives_pictures_and_boxes_in_original_pixels(predict):
@@ -113,8 +113,11 @@ def test_a_videos_frames_give_what_the_same_images_give(predict, trained):
         assert {item["image"] for item in mine} == {"clip 1%d.avi"}
         assert {item["time"] for item in mine} == {number / 10}
         assert_same_detections(mine, predictor(frame, 0))
-    film = Video(Path("out/clip 1%d.avi.mp4"))
-    assert (film.rate, [frame.image.shape for frame in film.frames()]) == (10, [(192, 256, 3)] * 5)
+    video = Video(Path("out/clip 1%d.avi.mp4"))
+    assert (video.rate, [frame.image.shape for frame in video.frames()]) == (
+        10,
+        [(192, 256, 3)] * 5,
+    )
 
 
 def test_a_users_video_is_never_replaced(predict):
@@ -163,7 +166,7 @@ def test_every_file_is_read_or_reported(predict):
     Path("photos/phone.HEIC").touch()
     printed = predict("--source=photos", "--out=out")
     assert "in 6 image(s)" in printed.out
-    assert "Skipped 1 file(s) of a type that is not read, such as photos/phone.HEIC" in printed.err
+    assert "Skipped 1 file(s) of an unsupported type, such as photos/phone.HEIC" in printed.err
 
 
 def test_threads_leave_the_hosts_warnings_and_generator_as_they_were(trained, monkeypatch):
@@ -243,7 +246,7 @@ def test_python_gives_the_commands_detections_for_a_path_an_image_and_an_array(p
             predictor(wrong)
 
 
-def test_an_added_ending_never_gives_two_pictures_one_name(predict):
+def test_an_added_suffix_never_gives_two_pictures_one_name(predict):
     Image.new("RGB", (40, 30)).save("photos/more/wide.gif")
     Path("photos/more/wide.png").rename("photos/more/wide.gif.png")
     predict("--source=photos/more", "--out=out")

@@ -5,18 +5,17 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from cauvis_lit.commands import robustness
 from cauvis_lit.data.corruptions import CLEAN, CORRUPTIONS, Condition, corrupted
 from cauvis_lit.errors import UserError
-from cauvis_lit.evaluation.metrics import METRICS
-from cauvis_lit.evaluation.robustness import mean_performance
+from cauvis_lit.evaluation.metrics import METRICS, mean_performance
+from cauvis_lit.inference import robustness
 from tests.helpers import label_own_detections, read_json, scenes
 
 SOME = "--corruptions", "fog", "gaussian_noise", "--severities", "5", "1"
 
 
 @pytest.fixture
-def words(trained, data, cli):
+def argv(trained, data, cli):
     label_own_detections(cli, trained / "best.ckpt", data)
     return "--ckpt_path", trained / "best.ckpt", "--data.root=data"
 
@@ -45,27 +44,27 @@ def test_the_means():
     assert mean_performance(scores(0), grid)["rpc"]["map"] is None
 
 
-def test_clean_is_what_validate_gives_and_corruption_lowers_it(words, cli):
-    cli("validate", *words, "--out=valid")
-    assert "gaussian_noise" in cli("robustness", *words, *SOME, "--out=out").out
+def test_clean_is_what_validate_gives_and_corruption_lowers_it(argv, cli):
+    cli("validate", *argv, "--out=valid")
+    assert "gaussian_noise" in cli("robustness", *argv, *SOME, "--out=out").out
     results, domains = (read_json(Path(p)) for p in ("out/robustness.json", "valid/metrics.json"))
     assert results["clean"].items() <= domains["domains"]["clear"].items()
     assert 0 < results["rpc"]["map"] < 1
     assert Image.open("out/robustness.png").width > 600
 
 
-def test_it_goes_on_after_an_interruption_to_the_same_figures(words, cli, monkeypatch):
-    cli("robustness", *words, *SOME, "--out=unbroken")
+def test_it_resumes_after_an_interruption_to_the_same_metrics(argv, cli, monkeypatch):
+    cli("robustness", *argv, *SOME, "--out=unbroken")
     calls, score = iter(range(3)), robustness.score_domain
     with monkeypatch.context() as patch:
         patch.setattr(robustness, "score_domain", lambda *a: (1 / (2 - next(calls)), score(*a))[1])
-        cli("robustness", *words, *SOME, "--out=out", error="ZeroDivisionError")
-    assert "3 of 5 scores are to do" in cli("robustness", *words, *SOME, "--out=out").err
+        cli("robustness", *argv, *SOME, "--out=out", error="ZeroDivisionError")
+    assert "3 of 5 scores remain" in cli("robustness", *argv, *SOME, "--out=out").err
     assert read_json(Path("out/robustness.json")) == read_json(Path("unbroken/robustness.json"))
-    cli("robustness", *words, "--out=out", "--seed_everything=1", error="are for other seed")
+    cli("robustness", *argv, "--out=out", "--seed_everything=1", error="made with different seed")
 
 
-def test_bad_requests(words, cli):
-    cli("robustness", *words, "--corruptions=rain", error="rain is not one of gaussian_noise")
+def test_bad_requests(argv, cli):
+    cli("robustness", *argv, "--corruptions=rain", error="rain is not one of gaussian_noise")
     Path("robustness.json").write_text("[1]")
-    cli("robustness", *words, "--out=.", error="robustness.json: robustness would replace")
+    cli("robustness", *argv, "--out=.", error="robustness.json: robustness would replace")

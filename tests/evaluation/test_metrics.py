@@ -14,12 +14,12 @@ from tests.published.inputs import detection_case
 BIG, SMALL, ELSEWHERE = (0, 0, 50, 50), (100, 100, 110, 110), (200, 200, 260, 260)
 
 
-def score(truth, found):
-    truth, found = as_boxes(truth, found)
-    return score_domain(found, truth, 12, "abc", min_size=32)
+def score(truth, detections):
+    truth, detections = as_boxes(truth, detections)
+    return score_domain(detections, truth, 12, "abc", min_size=32)
 
 
-def by_pycocotools(truth, found):
+def by_pycocotools(truth, detections):
     def entries(rows, last):
         for number, (image, label, x, y, right, bottom, value) in enumerate(rows.tolist(), 1):
             place = {"id": number, "image_id": int(image), "category_id": int(label)}
@@ -33,7 +33,7 @@ def by_pycocotools(truth, found):
         "annotations": list(entries(truth, "iscrowd")),
     }
     labels.createIndex()
-    evaluation = COCOeval(labels, labels.loadRes(list(entries(found, "score"))), "bbox")
+    evaluation = COCOeval(labels, labels.loadRes(list(entries(detections, "score"))), "bbox")
     evaluation.evaluate()
     evaluation.accumulate()
     evaluation.summarize()
@@ -41,27 +41,27 @@ def by_pycocotools(truth, found):
 
 
 @given(st.integers(0, 10_000))
-def test_a_class_at_a_time_gives_the_figures_of_pycocotools(seed):
+def test_a_class_at_a_time_gives_the_metrics_of_pycocotools(seed):
     case = detection_case(seed)
-    figures = score(*case)
-    assert [figures["map"], figures["map_50"]] == pytest.approx(by_pycocotools(*case), abs=1e-6)
+    metrics = score(*case)
+    assert [metrics["map"], metrics["map_50"]] == pytest.approx(by_pycocotools(*case), abs=1e-6)
 
 
 def test_coco_takes_100_of_300_detections_and_voc_takes_all():
-    found = [(0, 0, *ELSEWHERE, 0.9)] * 199 + [(0, 0, *BIG, 0.5)] + [(0, 1, *BIG, 0.1)] * 100
-    figures = score([(0, 0, *BIG, 0), (0, 1, *BIG, 0)], found)["classes"]
-    assert (figures["a"]["map"], figures["b"]["map"]) == (0, 1)
-    assert figures["a"]["ap50"] == pytest.approx(1 / 200)
+    detections = [(0, 0, *ELSEWHERE, 0.9)] * 199 + [(0, 0, *BIG, 0.5)] + [(0, 1, *BIG, 0.1)] * 100
+    metrics = score([(0, 0, *BIG, 0), (0, 1, *BIG, 0)], detections)["classes"]
+    assert (metrics["a"]["map"], metrics["b"]["map"]) == (0, 1)
+    assert metrics["a"]["ap50"] == pytest.approx(1 / 200)
 
 
 def test_only_the_published_protocol_ignores_small_boxes():
-    figures = score([(0, 0, *BIG, 0), (0, 0, *SMALL, 0)], [(0, 0, *BIG, 0.9)])
-    assert (figures["ap50_published"], figures["ap50"]) == pytest.approx((1, 6 / 11))
+    metrics = score([(0, 0, *BIG, 0), (0, 0, *SMALL, 0)], [(0, 0, *BIG, 0.9)])
+    assert (metrics["ap50_published"], metrics["ap50"]) == pytest.approx((1, 6 / 11))
 
 
 def test_only_the_published_protocol_drops_empty_images():
-    figures = score([(0, 0, *BIG, 0)], [(0, 0, *BIG, 0.5), (1, 0, *BIG, 0.9)])
-    assert (figures["ap50_published"], figures["ap50"]) == (1, 0.5)
+    metrics = score([(0, 0, *BIG, 0)], [(0, 0, *BIG, 0.5), (1, 0, *BIG, 0.9)])
+    assert (metrics["ap50_published"], metrics["ap50"]) == (1, 0.5)
 
 
 def test_a_difficult_box_is_no_crowd():
@@ -72,10 +72,10 @@ def test_a_difficult_box_is_no_crowd():
 
 
 def test_a_class_without_boxes_is_left_out_and_one_without_detections_is_not():
-    figures = score([(0, 0, *BIG, 0), (0, 1, *BIG, 0)], [(0, 0, *BIG, 0.5), (0, 2, *BIG, 0.5)])
+    metrics = score([(0, 0, *BIG, 0), (0, 1, *BIG, 0)], [(0, 0, *BIG, 0.5), (0, 2, *BIG, 0.5)])
     for key in METRICS:
-        assert [row[key] for row in figures["classes"].values()] == [1, 0, None]
-        assert figures[key] == 0.5
+        assert [row[key] for row in metrics["classes"].values()] == [1, 0, None]
+        assert metrics[key] == 0.5
 
 
 def test_both_means_and_a_table_that_keeps_names_as_text():

@@ -39,7 +39,7 @@ def test_a_base_is_found_beside_the_file_or_else_in_the_package():
     Path("a.yaml").write_text("model: {lr: 1}")
     Path("folder/a.yaml").write_text("base: mini\nmodel: {lr: 2}")
     Path("folder/mini.yaml").write_text("base: a.yaml")
-    expected = read_config(find_config("mini"))
+    expected = read_config(find_config("configs/mini.yaml"))
     expected["model"]["lr"] = 2
     assert read_config(Path("folder/mini.yaml")) == expected
 

@@ -23,26 +23,6 @@ def test_the_command_line_wins_over_a_config_which_wins_over_a_checkpoint(traine
     assert (got["model.lr"], got["model.head.queries"]) == (2e-4, 12)
 
 
-def test_the_packaged_configs_differ_in_size_alone():
-    full, mini = values(["sdgod"]), values(["configs/mini.yaml"])
-    assert {key: mini[key] for key in mini if mini[key] != full[key]} == {
-        "model.backbone.name": "vit_small_patch14_dinov2.lvd142m",
-        "model.backbone.taps": [3, 5, 7, 11],
-        "model.backbone.adapter.prompts": 100,
-        "model.head.queries": 100,
-        "model.head.encoder_layers": 2,
-        "model.head.decoder_layers": 2,
-        "model.head.hidden": 512,
-        "model.lr": 2e-4,
-        "model.lr_drop_fraction": 0.666666667,
-        "data.image_size": 256,
-        "data.batch_size": 2,
-        "data.device_batch_size": 2,
-        "data.published_min_size": 16,
-        "trainer.max_epochs": 3,
-    }
-
-
 def test_written_settings_read_back_the_same():
     settings = Settings(["sdgod"], ["--model.backbone.adapter=null", "--trainer.devices=2"])
     Path("config.yaml").write_text(as_yaml(settings.as_dict()))

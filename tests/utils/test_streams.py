@@ -36,7 +36,7 @@ LOST = "error: standard output: No space left on device. No file is affected.\n"
         pytest.param("2>/dev/full", 0, "", marks=FULL),
     ],
 )
-def test_a_command_outlives_its_streams(redirection, status, said):
+def test_a_command_finishes_with_closed_or_full_streams(redirection, status, said):
     os.environ["PYTHONIOENCODING"] = "ascii"
     command = ["sh", "-c", f'"$0" -c "$1" {redirection}', sys.executable, PROGRAM]
     result = subprocess.run(command, capture_output=True, text=True)
@@ -45,7 +45,7 @@ def test_a_command_outlives_its_streams(redirection, status, said):
 
 
 @FULL
-def test_the_figures_are_written_though_standard_output_is_full(trained, monkeypatch):
+def test_the_metrics_are_written_though_standard_output_is_full(trained, monkeypatch):
     with Path("/dev/full").open("w") as full, monkeypatch.context() as patch:
         patch.setattr(sys, "stdout", full)
         assert main(["validate", f"--ckpt_path={trained}/best.ckpt", "--out=."]) == 1

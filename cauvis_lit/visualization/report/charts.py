@@ -1,7 +1,7 @@
 """The report's line charts, as coordinates that the page draws in SVG.
 
-matplotlib would set names in its own fonts, which lack most scripts, and read `$` as a formula.
-Here they stay text for the browser, which also names the line under the pointer.
+matplotlib's fonts lack end scripts, and it reads `$` in a name as a formula. In our own SVG, names
+stay text that the browser renders and shows as tooltips.
 """
 
 from collections.abc import Mapping, Sequence
@@ -15,23 +15,23 @@ from cauvis_lit.evaluation.metrics import METRICS
 from cauvis_lit.loss.criterion import TERMS
 from cauvis_lit.visualization.report.history import History
 
-_POINTS = 250  # Of one line; more are averaged.
+_MAX_POINTS = 250  # Per line. Longer logs are averaged down to this.
 
 
 class Line(NamedTuple):
     name: str
     x: np.ndarray
     y: np.ndarray
-    colour: int | None  # A place in the page's palette, or None for the bold line of a mean.
+    colour: int | None  # An index into the page's palette, or None for the bold line of a mean.
 
 
 class Chart(NamedTuple):
-    """Places run from 0 to 1, rightwards and upwards."""
+    """Coordinates run from 0 to 1, starting at the bottom left."""
 
     kind: str  # The page has a title and a note for each.
-    ticks: list[dict[float, str]]  # For each axis, the labels by place.
+    ticks: list[dict[float, str]]  # For each axis, the labels by coordinate.
     lines: list[Line]
-    mark: float | None  # Of an upright line.
+    mark: float | None  # The x of a vertical line.
 
 
 def domain_charts(analyses: Mapping[str, Analysis], threshold: float) -> list[Chart]:
@@ -49,10 +49,10 @@ def domain_charts(analyses: Mapping[str, Analysis], threshold: float) -> list[Ch
 
 
 def class_chart(analysis: Analysis, classes: Sequence[str], labels: Sequence[int]) -> Chart:
-    """A line for each of these labels, whose place gives its colour, and the mean of all."""
+    """A precision-recall curve for each of these labels, and the mean of all classes."""
     lines = [
-        Line(classes[label], 100 * RECALLS, 100 * analysis.curves[label], place)
-        for place, label in enumerate(labels)
+        Line(classes[label], 100 * RECALLS, 100 * analysis.curves[label], index)
+        for index, label in enumerate(labels)
         if label in analysis.curves
     ]
     kind = "classes" if len(lines) == len(analysis.curves) else "main classes"
@@ -62,8 +62,8 @@ def class_chart(analysis: Analysis, classes: Sequence[str], labels: Sequence[int
 
 
 def training_charts(history: History, step: int) -> list[Chart]:
-    """What the log holds of the losses and scores, with a mark at the checkpoint's step."""
-    # Training scores the source domain alone. `best/<domain>/…` are final scores, and no curve.
+    """The logged losses, scores and learning rate, with a mark at the checkpoint's step."""
+    # Training scores only the source domain. `best/<domain>/…` holds the final scores, not a curve.
     scores = [name for name in history if name.endswith("/ap50")]
     scores = [name for name in scores if name == "best/ap50" or not name.startswith("best/")]
     source = max(scores, key=lambda name: len(history[name]), default="").removesuffix("/ap50")
@@ -79,8 +79,8 @@ def training_charts(history: History, step: int) -> list[Chart]:
     for kind, columns in groups.items():
         scale = {"scores": 100, "lr": 10**6}.get(kind, 1)
         lines = [
-            Line(name, _thin(list(values)), scale * _thin(list(values.values())), place)
-            for place, (name, column) in enumerate(columns.items())
+            Line(name, _downsample(list(values)), scale * _downsample(list(values.values())), index)
+            for index, (name, column) in enumerate(columns.items())
             if (values := history.get(column))
         ]
         if lines:
@@ -92,20 +92,20 @@ def _mean_curve(analysis: Analysis) -> np.ndarray:
     return 100 * np.mean(list(analysis.curves.values()), 0)
 
 
-def _thin(values: Sequence[float]) -> np.ndarray:
-    parts = np.array_split(np.array(values, float), min(len(values), _POINTS))
+def _downsample(values: Sequence[float]) -> np.ndarray:
+    parts = np.array_split(np.array(values, float), min(len(values), _MAX_POINTS))
     return np.array([part.mean() for part in parts])
 
 
 def _chart(
     kind: str, lines: list[Line], ends: tuple[int | None, int | None], mark: float | None = None
 ) -> Chart:
-    """Each axis runs from 0 to its end or, without one, to a round number past all values."""
+    """Each axis runs from 0 to its end, or to a round number above all values if that is None."""
     width = ends[0] or max([1, mark or 0, *(line.x.max() for line in lines)])
     height = ends[1] or max([0, *(line.y.max() for line in lines)]) or 1
     ticks = [
-        MaxNLocator(5, steps=[1, 2, 2.5, 5, 10], integer=most >= 5).tick_values(0, most)
-        for most in (width, height)
+        MaxNLocator(5, steps=[1, 2, 2.5, 5, 10], integer=end >= 5).tick_values(0, end)
+        for end in (width, height)
     ]
     width, height = (values[-1] for values in ticks)
     labels = [{value / values[-1]: f"{value:,.7g}" for value in values} for values in ticks]

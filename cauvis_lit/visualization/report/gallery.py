@@ -1,4 +1,4 @@
-"""A domain's worst images. The page lays the boxes over them, so that their names stay text."""
+"""A domain's worst images. The page draws the boxes in HTML, so that their labels stay text."""
 
 import base64
 import io
@@ -16,50 +16,53 @@ from cauvis_lit.evaluation.analysis import Outcomes
 from cauvis_lit.evaluation.voc import best_boxes
 from cauvis_lit.structures import BACKGROUND, Detections, GroundTruth
 
-_SIDES = 960, 720, 540, 400, 300, 200  # The first at which the file is small enough.
-_BOXES = 80  # Of one image.
-_ROOM = 30, 12  # That a name takes across and down a small picture, in per cent.
+_SIDES = 960, 720, 540, 400, 300, 200  # Tried in turn until the JPEG fits its budget.
+_MAX_BOXES = 80  # Per image.
+_LABEL_SIZE = 30, 12  # A label's width and height, in per cent of a thumbnail.
 
 
 class Box(NamedTuple):
-    kind: str  # right, missed, false or mistaken
+    kind: str  # correct, missed, false or misclassified
     text: str
-    place: list[float]  # Left, top, width and height, in per cent of the image.
-    named: str  # When there is room for its text: always, enlarged or pointed.
+    xywh: list[float]  # Left, top, width and height, in per cent of the image.
+    shown: str  # When its text is shown: always, enlarged or hovered.
 
 
 class Picture(NamedTuple):
     name: str
-    counts: Counter[str]  # Of all its boxes, by kind.
-    boxes: list[Box]  # Those that are drawn: errors first, and the larger first.
+    counts: Counter[str]  # All of the image's boxes, by kind.
+    boxes: list[Box]  # The boxes to draw: errors first, then by size.
     jpeg: str = ""  # In base64.
     size: tuple[int, int] = 0, 0
     problem: str = ""  # Why there is no image.
 
 
 def make_picture(split: Split, outcomes: Outcomes, classes: Sequence[str], budget: int) -> Picture:
-    """One image's outcomes, with a copy of it in about `budget` bytes and without its metadata."""
-    path, true, found = split.path(int(outcomes.images[0])), outcomes.true, outcomes.found
-    cases = [true == found, found == BACKGROUND, true == BACKGROUND]
-    kinds = np.select(cases, ["right", "missed", "false"], "mistaken").tolist()
+    """One image's outcomes, with a JPEG of about `budget` bytes that has no metadata."""
+    path = split.path(int(outcomes.images[0]))
+    actual, predicted = outcomes.actual, outcomes.predicted
+    cases = [actual == predicted, predicted == BACKGROUND, actual == BACKGROUND]
+    kinds = np.select(cases, ["correct", "missed", "false"], "misclassified").tolist()
     try:
         image = Image.fromarray(read_image(path))
     except UserError as error:  # It has gone or changed since it was scored.
         return Picture(path.name, Counter(kinds), [], problem=str(error).removeprefix(f"{path}: "))
     corners = (100 * outcomes.boxes / np.tile(image.size, 2)).clip(0, 100)
-    places = np.hstack([corners[:, :2], (corners[:, 2:] - corners[:, :2]).clip(min=0)])
-    boxes, rows = [], np.lexsort([-places[:, 2:].prod(1), true == found])[:_BOXES]
-    named = dict.fromkeys(_with_room(3 * places, rows), "enlarged")
-    named |= dict.fromkeys(_with_room(places, rows[true[rows] != found[rows]]), "always")
-    repeats = _repeats(outcomes)
+    xywh = np.hstack([corners[:, :2], (corners[:, 2:] - corners[:, :2]).clip(min=0)])
+    boxes, rows = [], np.lexsort([-xywh[:, 2:].prod(1), actual == predicted])[:_MAX_BOXES]
+    shown = dict.fromkeys(_without_overlap(3 * xywh, rows), "enlarged")
+    shown |= dict.fromkeys(_without_overlap(xywh, rows[actual[rows] != predicted[rows]]), "always")
+    duplicates = _duplicates(outcomes)
     for row in rows:
-        kind, actual = kinds[row], classes[true[row]]
-        text = actual if kind == "missed" else f"{classes[found[row]]} {outcomes.scores[row]:.2f}"
-        if kind == "mistaken":
-            text += f", is {actual}"
-        elif kind == "false" and repeats[row]:  # It would look like a right one in red.
-            text += ", a repeat"
-        boxes.append(Box(kind, text, places[row].round(1).tolist(), named.get(row, "pointed")))
+        kind, name = kinds[row], classes[actual[row]]
+        text = f"{classes[predicted[row]]} {outcomes.scores[row]:.2f}"
+        if kind == "missed":
+            text = name
+        elif kind == "misclassified":
+            text += f", is {name}"
+        elif kind == "false" and duplicates[row]:  # Otherwise it looks like a true positive.
+            text += ", a duplicate"
+        boxes.append(Box(kind, text, xywh[row].round(1).tolist(), shown.get(row, "hovered")))
     for side in _SIDES:
         image.thumbnail((side, side))
         image.save(file := io.BytesIO(), "JPEG", quality=75, optimize=True)
@@ -69,20 +72,19 @@ def make_picture(split: Split, outcomes: Outcomes, classes: Sequence[str], budge
     return Picture(path.name, Counter(kinds), boxes, jpeg, image.size)
 
 
-def _repeats(outcomes: Outcomes) -> np.ndarray:
-    """Whether each lies on a right detection of its class. Labels stand in for the images."""
-    right = outcomes.take(outcomes.true == outcomes.found)
-    right = right.take(np.argsort(right.found))
-    found = Detections(outcomes.found, outcomes.boxes, outcomes.found, outcomes.scores)
-    return (
-        best_boxes(found, GroundTruth(right.found, right.boxes, right.found, right.true < 0)) >= 0
-    )
+def _duplicates(outcomes: Outcomes) -> np.ndarray:
+    """Whether each overlaps a true positive of its class. Labels serve as the image indices."""
+    correct = outcomes.take(outcomes.actual == outcomes.predicted)
+    correct = correct.take(np.argsort(correct.predicted))
+    detections = Detections(outcomes.predicted, outcomes.boxes, outcomes.predicted, outcomes.scores)
+    truth = GroundTruth(correct.predicted, correct.boxes, correct.predicted, correct.actual < 0)
+    return best_boxes(detections, truth) >= 0
 
 
-def _with_room(places: np.ndarray, rows: np.ndarray) -> list[int]:
-    """Those of these boxes whose names would not cover an earlier one's."""
+def _without_overlap(xywh: np.ndarray, rows: np.ndarray) -> list[int]:
+    """The rows whose labels would not cover the label of an earlier row."""
     chosen: list[int] = []
     for row in rows.tolist():
-        if (abs(places[chosen, :2] - places[row, :2]) > _ROOM).any(1).all():
+        if (abs(xywh[chosen, :2] - xywh[row, :2]) > _LABEL_SIZE).any(1).all():
             chosen.append(row)
     return chosen

@@ -1,37 +1,27 @@
-"""Reading a run's log. Whatever has happened to it, the report is still written."""
+"""Reading a run's log for the report, which is written even if the log is missing or damaged."""
 
 import csv
-import io
 from collections import defaultdict
 from pathlib import Path
 
-from cauvis_lit.errors import UserError
-from cauvis_lit.utils.files import read_bytes
-
-History = dict[str, dict[int, float]]  # A column's name gives its values by step.
-
-_LOG_MIB, _LARGEST = 64, 1e15
+History = dict[str, dict[int, float]]  # By column, then by step.
 
 
-def read_history(run: Path) -> tuple[History, list[str]]:
-    """The newest log's columns, and what was left out. Older logs are those of other runs."""
-    history: History = defaultdict(dict)
+def read_history(run: Path) -> tuple[History, str]:
+    """The columns of the newest log, and a sentence on what could not be read, if anything."""
     paths = run.glob("logs/version_*/metrics.csv")
     if not (path := max(paths, key=lambda path: (len(str(path)), path), default=None)):
-        return {}, ["There is no logs/version_*/metrics.csv beside the checkpoint."]
+        return {}, "There is no logs/version_*/metrics.csv beside the checkpoint."
+    history: History = defaultdict(dict)
     try:
-        text = read_bytes(path, _LOG_MIB).decode("utf-8-sig", "replace")
-    except UserError as error:  # The page is shared, so the path stays here.
-        return {}, [f"{path.relative_to(run)}{str(error).removeprefix(str(path))}."]
-    # A last line without its end may have been cut off.
-    rows = csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1], newline=""))
-    try:
-        for row in rows:
-            step = int(row.pop("step"))
-            for name, cell in row.items():
-                if cell and abs(float(cell)) < _LARGEST:  # Nor NaN.
-                    history[name][step] = float(cell)
-    except (KeyError, TypeError, ValueError, csv.Error):
-        problem = f"line {rows.reader.line_num} is not as fit writes it, so the curves end there"
-        return dict(history), [f"{path.relative_to(run)}: {problem}."]
-    return dict(history), []
+        with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
+            # A crash can cut the last line short.
+            for row in csv.DictReader(line for line in file if line.endswith("\n")):
+                step = int(row.pop("step"))
+                for name, cell in row.items():
+                    if cell and abs(float(cell)) < 1e15:  # Also false for NaN.
+                        history[name][step] = float(cell)
+    except (OSError, KeyError, TypeError, ValueError, csv.Error):
+        # The path is relative, because users share the report.
+        return dict(history), f"{path.relative_to(run)} is damaged, so the curves are incomplete."
+    return dict(history), ""

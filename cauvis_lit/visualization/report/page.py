@@ -16,11 +16,11 @@ from cauvis_lit.visualization.report.charts import class_chart, domain_charts, t
 from cauvis_lit.visualization.report.gallery import make_picture
 from cauvis_lit.visualization.report.history import read_history
 from cauvis_lit.visualization.report.tables import class_rates, confusion_matrix, main_labels
-from cauvis_lit.visualization.table import LEAST_DIVISOR, per_cent
+from cauvis_lit.visualization.table import MIN_DIVISOR, per_cent
 
 _HEADING = b"<!DOCTYPE html>\n<!-- Written by cauvis-lit, which replaces it at each scoring. -->\n"
-_CURVES, _MATRIX = 10, 20  # The classes that a chart and a confusion matrix tell apart.
-_PICTURES, _PICTURE_BYTES = 60, 1_800_000  # Of the whole page.
+_CURVES, _MATRIX = 10, 20  # The most classes in a chart, and in a confusion matrix.
+_PICTURES, _PICTURE_BYTES = 60, 1_800_000  # The limits for the whole page.
 
 
 def write_report(
@@ -35,20 +35,20 @@ def write_report(
     `metrics` is the content of `metrics.json`. The first domain is the source.
     """
     domains = _domains(metrics, analyses, splits)
-    source, (history, remarks) = domains[0], read_history(run)
-    unseen = [row for row in domains if row["unseen"] and row["figures"]["ap50"] is not None]
+    source, (history, log_problem) = domains[0], read_history(run)
+    unseen = [row for row in domains if row["unseen"] and row["scores"]["ap50"] is not None]
     threshold = source["analysis"].threshold
     page = _template().render(
         run=run.resolve().name,
         metrics=metrics,
         domains=domains,
         source=source,
-        weakest=min(unseen, key=lambda row: row["figures"]["ap50"], default=None),
+        weakest=min(unseen, key=lambda row: row["scores"]["ap50"], default=None),
         unseen=len(unseen),
         threshold=threshold,
         charts=domain_charts(analyses, threshold),
         training=training_charts(history, metrics["checkpoint_step"]),
-        remarks=remarks,
+        log_problem=log_problem,
     )
     with folder.writing(name := folder.free_name("report.html")) as file:
         file.write(_HEADING + page.encode(errors="replace"))  # A file's name may be any bytes.
@@ -58,23 +58,23 @@ def write_report(
 def _domains(
     metrics: Mapping[str, Any], analyses: Mapping[str, Analysis], splits: Mapping[str, Split]
 ) -> list[dict[str, Any]]:
-    """What the page shows of each. All show the same classes, so that they can be compared."""
+    """The template's values for each domain. All show the same classes, for comparison."""
     curves, matrix = (main_labels(analyses.values(), limit) for limit in (_CURVES, _MATRIX))
     worst = {name: item.worst[: _PICTURES // len(analyses) or 1] for name, item in analyses.items()}
     budget = _PICTURE_BYTES // max(1, sum(map(len, worst.values())))
     domains = []
     for name, analysis in analyses.items():
-        figures, rates = metrics["domains"][name], analysis.rates
-        classes, at = list(figures["classes"]), THRESHOLDS.searchsorted(analysis.threshold)
+        scores, rates = metrics["domains"][name], analysis.rates
+        classes, at = list(scores["classes"]), THRESHOLDS.searchsorted(analysis.threshold)
         domains.append(
             {
                 "name": name,
                 "unseen": name in metrics["unseen"],
                 "listed": len(splits[name]),
-                "figures": figures,
+                "scores": scores,
                 "analysis": analysis,
                 "rates": {key: getattr(rates, key)[at] for key in ("precision", "recall", "f1")},
-                "wrong": rates.wrong[at] / figures["images"],
+                "false_positives": rates.false_positives[at] / scores["images"],
                 "class_rates": class_rates(analysis, len(classes)).tolist(),
                 "chart": class_chart(analysis, classes, curves) if analysis.curves else None,
                 "matrix": confusion_matrix(analysis, classes, matrix),
@@ -94,10 +94,5 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
     )
     environment.filters |= {"per_cent": per_cent, "grouped": "{:,}".format}
-    environment.globals |= {
-        "METRICS": METRICS,
-        "LEAST_DIVISOR": LEAST_DIVISOR,
-        "zip": zip,
-        "isnan": math.isnan,
-    }
+    environment.globals.update(METRICS=METRICS, MIN_DIVISOR=MIN_DIVISOR, zip=zip, isnan=math.isnan)
     return environment.get_template("page.html")

@@ -1,4 +1,4 @@
-"""What the report's tables show of a confusion matrix, which may have a thousand classes."""
+"""The report's confusion matrix and per-class rates, for any number of classes."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -6,57 +6,60 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cauvis_lit.evaluation.analysis import Analysis, share
+from cauvis_lit.evaluation.analysis import Analysis, ratio
 from cauvis_lit.structures import BACKGROUND
 
-_MISTAKES = 5
+_MAX_MISTAKES = 5
 
 
 class Matrix(NamedTuple):
-    """Rows are true classes, and columns found ones: the names, all others, and the background."""
+    """Rows are actual and columns predicted classes: `names`, then all others, then background."""
 
     names: list[str]
-    others: int  # The classes that share a row and a column; without any, there are none.
+    others: (
+        int  # How many classes share one row and column. With 0, that row and column are absent.
+    )
     counts: np.ndarray
-    shares: np.ndarray  # Of its row.
-    mistakes: list[tuple[str, str, int]]  # The most frequent of all classes: true, found, count.
+    fractions: np.ndarray  # Each count divided by the sum of its row.
+    mistakes: list[
+        tuple[str, str, int]
+    ]  # The most frequent over all classes: actual, predicted, count.
 
 
 def main_labels(analyses: Iterable[Analysis], limit: int) -> list[int]:
-    """The labels with the most boxes in all domains, or else detections, in their own order."""
+    """The `limit` labels with the most boxes over all domains, sorted. Detections break ties."""
     boxes, detections = Counter[int](), Counter[int]()
     for analysis in analyses:
-        for (true, found), count in analysis.confusion.items():
-            boxes[true] += count
-            detections[found] += count
+        for (actual, predicted), count in analysis.confusion.items():
+            boxes[actual] += count
+            detections[predicted] += count
     labels = sorted({*boxes, *detections} - {BACKGROUND})
     return sorted(sorted(labels, key=lambda label: (-boxes[label], -detections[label]))[:limit])
 
 
 def confusion_matrix(analysis: Analysis, classes: Sequence[str], labels: Sequence[int]) -> Matrix:
-    """With a row and a column for each of these labels."""
     others = {label for cell in analysis.confusion for label in cell} - {BACKGROUND, *labels}
     size = len(labels) + bool(others) + 1
-    places = {label: place for place, label in enumerate(labels)} | {BACKGROUND: size - 1}
+    indices = {label: index for index, label in enumerate(labels)} | {BACKGROUND: size - 1}
     counts = np.zeros((size, size), int)
-    for (true, found), count in analysis.confusion.items():
-        counts[places.get(true, size - 2), places.get(found, size - 2)] += count
+    for (actual, predicted), count in analysis.confusion.items():
+        counts[indices.get(actual, size - 2), indices.get(predicted, size - 2)] += count
     mistakes = [
-        (classes[true], classes[found], count)
-        for (true, found), count in analysis.confusion.most_common()
-        if true != found and BACKGROUND not in (true, found)
+        (classes[actual], classes[predicted], count)
+        for (actual, predicted), count in analysis.confusion.most_common()
+        if actual != predicted and BACKGROUND not in (actual, predicted)
     ]
-    shares = np.nan_to_num(share(counts, counts.sum(1, keepdims=True)))
+    fractions = np.nan_to_num(ratio(counts, counts.sum(1, keepdims=True)))
     names = [classes[label] for label in labels]
-    return Matrix(names, len(others), counts, shares, mistakes[:_MISTAKES])
+    return Matrix(names, len(others), counts, fractions, mistakes[:_MAX_MISTAKES])
 
 
 def class_rates(analysis: Analysis, classes: int) -> np.ndarray:
     """Each class's precision and recall [K, 2] at the threshold; NaN without a denominator."""
-    right, totals = np.zeros((classes, 1)), np.zeros((classes + 1, 2))  # The last is BACKGROUND's.
-    for (true, found), count in analysis.confusion.items():
-        totals[found, 0] += count
-        totals[true, 1] += count
-        if true == found:
-            right[true] = count
-    return share(right, totals[:classes])
+    correct, totals = np.zeros((classes, 1)), np.zeros((classes + 1, 2))  # Row -1 is BACKGROUND.
+    for (actual, predicted), count in analysis.confusion.items():
+        totals[predicted, 0] += count
+        totals[actual, 1] += count
+        if actual == predicted:
+            correct[actual] = count
+    return ratio(correct, totals[:classes])

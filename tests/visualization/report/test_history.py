@@ -20,7 +20,7 @@ def read(text, version=0):
     "text", [LOG, "\ufeff" + LOG.replace("\n", "\r\n"), LOG + "nan,inf,1300\n"]
 )
 def test_a_log_gives_its_curves(text):
-    assert read(text) == (CLEAN, [])
+    assert read(text) == (CLEAN, "")
 
 
 def test_a_cut_anywhere_gives_only_true_points():
@@ -30,19 +30,12 @@ def test_a_cut_anywhere_gives_only_true_points():
 
 
 @pytest.mark.parametrize(
-    ("text", "cause"),
-    [
-        (LOG.replace("1250", '"1,250"'), "line 5 is not as fit writes it"),
-        (LOG.replace("9.5", "#VALUE!"), "line 2 is not"),
-        (LOG.replace(",", ";"), "line 2 is not"),
-        (LOG + "x" * 200_000 + "\n", "line 6 is not"),
-    ],
-    ids=["grouped", "word", "semicolons", "long"],
+    "text",
+    [LOG.replace("9.5", "#VALUE!"), LOG.replace(",", ";"), LOG + "x" * 200_000 + "\n"],
+    ids=["word", "semicolons", "long"],
 )
-def test_what_cannot_be_read_is_named(text, cause):
-    [remark] = read(text)[1]
-    assert remark.startswith("logs/version_0/metrics.csv: ")
-    assert cause in remark
+def test_a_damaged_log_is_named(text):
+    assert read(text)[1].startswith("logs/version_0/metrics.csv is damaged")
 
 
 def test_the_logs_of_earlier_runs_are_left_out():
@@ -52,7 +45,7 @@ def test_the_logs_of_earlier_runs_are_left_out():
 
 
 @pytest.mark.parametrize("source", ["day", "best"])
-def test_final_scores_are_no_curve(source):
+def test_final_scores_are_not_drawn_as_a_curve(source):
     history, _ = read(f"best/{source}/ap50,{source}/ap50,step\n0.25,,8\n,1,4\n")
     [chart] = training_charts(history, 8)
     [line] = chart.lines

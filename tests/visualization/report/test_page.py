@@ -49,13 +49,13 @@ class Images:
 
 
 def report(domains, classes=("car", "bus"), images=None, score=score_domain):
-    figures, analyses, threshold = {}, {}, None
+    scores, analyses, threshold = {}, {}, None
     for name, rows in domains.items():
-        truth, found = as_boxes(*rows)
-        figures[name] = score(found, truth, 2, classes, 0)
-        analyses[name] = analyse_domain(found, truth, len(classes), threshold)
+        truth, detections = as_boxes(*rows)
+        scores[name] = score(detections, truth, 2, classes, 0)
+        analyses[name] = analyse_domain(detections, truth, len(classes), threshold)
         threshold = analyses[name].threshold
-    metrics = summarise(figures) | {"checkpoint": "best.ckpt", "checkpoint_step": 6}
+    metrics = summarise(scores) | {"checkpoint": "best.ckpt", "checkpoint_step": 6}
     splits = dict.fromkeys(domains, images or Images())
     return write_report(OutputFolder(Path(), "fit"), Path(), metrics, analyses, splits)
 
@@ -64,19 +64,19 @@ def test_a_page_worked_by_hand():
     page = Page(report({"day": DAY, "night": NIGHT}))
     assert "77.3 ap50 in night , the unseen domain: 77% of the source's" in page.text
     assert "predict --threshold 0.376" in page.text
-    # Precision, recall, F1, wrong detections an image, and its own best threshold.
+    # Precision, recall, F1, false positives per image, and its own best threshold.
     assert "day source 100.0 100.0 100.0 0.00 0.376 night 50.0 33.3 40.0 0.50 0.125" in page.text
     assert "car 100.0 1 100.0 1 bus 100.0 1 54.5 2" in page.text
-    assert "bus for car (1)" in page.text
-    assert "car 0.50, is bus photo0.bmp wrong class: 1 · right: 1" in page.text
+    assert "bus as car (1)" in page.text
+    assert "car 0.50, is bus photo0.bmp wrong class: 1 · correct: 1" in page.text
     [box] = [more for _, more in page.tags if more.get("class", "").startswith("box missed ")]
     assert box["style"] == "left:50.0%;top:20.0%;width:25.0%;height:40.0%"
 
 
-def test_a_false_alarm_on_a_found_object_of_its_class_is_called_a_repeat():
-    found = [(0, 0, *A, 0.9), (0, 0, *A, 0.8), (0, 1, *A, 0.7), (0, 0, *B, 0.6)]
-    parts = set(Page(report({"day": DAY, "night": (DAY[0], found)})).parts)
-    assert {"car 0.90", "car 0.80, a repeat", "bus 0.70", "car 0.60"} <= parts
+def test_a_false_positive_on_a_detected_object_of_its_class_is_called_a_duplicate():
+    detections = [(0, 0, *A, 0.9), (0, 0, *A, 0.8), (0, 1, *A, 0.7), (0, 0, *B, 0.6)]
+    parts = set(Page(report({"day": DAY, "night": (DAY[0], detections)})).parts)
+    assert {"car 0.90", "car 0.80, a duplicate", "bus 0.70", "car 0.60"} <= parts
 
 
 def test_it_needs_nothing_else_and_names_no_folder():
@@ -98,7 +98,7 @@ def test_names_stay_text(name):
     assert {name, f"{name}2", f"{name}3", f"{name}0.bmp"} <= set(page.parts)
 
 
-def test_a_file_name_that_is_no_text_is_shown():
+def test_a_file_name_that_is_not_utf8_is_shown():
     assert "caf?0.bmp" in Page(report({"day": NIGHT}, images=Images("caf\udce9"))).text
 
 
@@ -107,9 +107,9 @@ def test_a_file_name_that_is_no_text_is_shown():
     [
         ({"day": DAY}, "No image has an error"),
         ({"day": (DAY[0], []), "night": NIGHT}, "no threshold to suggest"),
-        ({"day": DAY, "empty": ([], NIGHT[1])}, "no box that counts"),
-        ({"empty": ([], []), "night": NIGHT}, "no box that counts"),
-        ({"hard": ([(0, 0, *A, 1)], [(0, 0, *A, 0.9)])}, "no box that counts"),
+        ({"day": DAY, "empty": ([], NIGHT[1])}, "no ground truth"),
+        ({"empty": ([], []), "night": NIGHT}, "no ground truth"),
+        ({"hard": ([(0, 0, *A, 1)], [(0, 0, *A, 0.9)])}, "no ground truth"),
     ],
 )
 def test_it_says_what_is_missing(domains, expected):
@@ -122,7 +122,7 @@ def test_it_says_what_is_missing(domains, expected):
     assert not any(word in page.text + values for word in ("nan", "None"))
 
 
-def test_an_image_that_has_gone_costs_only_its_picture():
+def test_an_image_that_was_deleted_is_left_out():
     images = Images()
     images.path(0).unlink()
     page = Page(report({"day": DAY, "night": NIGHT}, images=images))
@@ -139,14 +139,14 @@ def test_it_replaces_its_own_page_but_not_a_users():
 
 
 def test_a_thousand_classes_in_ten_domains_make_a_small_page():
-    def score(found, truth, images, classes, _):  # COCO's figures would take a minute.
+    def score(detections, truth, images, classes, _):  # COCO's metrics would take a minute.
         row = dict.fromkeys(METRICS, 0.5) | {"boxes": 1}
         return row | {"images": images, "classes": dict.fromkeys(classes, row)}
 
     truth = [(n // 500, n, *A, 0) for n in range(1000)]
-    found = [(n // 500, n, *A, 0.5) for n in range(0, 1000, 2)]
+    detections = [(n // 500, n, *A, 0.5) for n in range(0, 1000, 2)]
     classes = [f"the class of number {n}" for n in range(1000)]
-    domains = dict.fromkeys("abcdefghij", (truth, found))
+    domains = dict.fromkeys("abcdefghij", (truth, detections))
     path = report(domains, classes, Images(size=(1000, 600)), score)
     assert path.stat().st_size < 5e6
     assert all(part in path.read_text() for part in ("980 more", classes[-1], "(80 are drawn)"))
@@ -154,8 +154,10 @@ def test_a_thousand_classes_in_ten_domains_make_a_small_page():
 
 def test_rare_classes_share_a_row_and_a_column():
     truth = [(0, 3, *A, 0), (0, 3, *B, 0), (1, 0, *A, 0), (1, 1, *B, 0)]
-    truth, found = as_boxes(truth, [(0, 3, *A, 1), (0, 1, *B, 1), (1, 0, *A, 1), (2, 3, *A, 1)])
-    analysis = analyse_domain(found, truth, 4, 0.5)
+    truth, detections = as_boxes(
+        truth, [(0, 3, *A, 1), (0, 1, *B, 1), (1, 0, *A, 1), (2, 3, *A, 1)]
+    )
+    analysis = analyse_domain(detections, truth, 4, 0.5)
     assert (main_labels([analysis], 1), main_labels([analysis], 9)) == ([3], [0, 1, 3])
     matrix = confusion_matrix(analysis, "abcd", [3])
     assert (matrix.names, matrix.others, matrix.mistakes) == (["d"], 2, [("d", "b", 1)])

@@ -1,4 +1,4 @@
-"""Detections as COCO's results, which name images and classes by the ids of a label file."""
+"""Detections in COCO's results format, which refers to images and classes by id."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,7 +11,8 @@ from cauvis_lit.errors import UserError
 
 
 class CocoResults:
-    """Without a label file, images and classes are numbered from 1, or by an all-digit name."""
+    """The ids come from a COCO label file. Without one they count from 1, unless all image names
+    are distinct numbers, which are then the image ids."""
 
     def __init__(self, names: Sequence[str], classes: Sequence[str], labels: Path | None) -> None:
         if labels is None:
@@ -47,18 +48,18 @@ class CocoResults:
 def _match_files(
     names: Sequence[str], images: Iterable[tuple[str, Any]], labels: Path
 ) -> dict[str, Any]:
-    """By the file's name and, where that repeats, by its folders too."""
+    """Each image's id. Images are matched by file name, and by folder if a name repeats."""
     listed = defaultdict(list)
     for path, number in images:
         path = "/" + path.replace("\\", "/")
         listed[path.rpartition("/")[2]].append((path, number))
     owners: dict[Any, str] = {}
     for name in names:
-        found = listed[name.rpartition("/")[2]]
-        if len(found) > 1:
-            found = [(p, n) for p, n in found if p.endswith(f"/{name}") or f"/{name}".endswith(p)]
-        if len(found) != 1:
-            raise UserError(f"{labels}: lists {'more than one' if found else 'no'} image {name}")
-        if (other := owners.setdefault(found[0][1], name)) != name:
-            raise UserError(f"{labels}: its image {found[0][0][1:]} could be {other} or {name}")
+        hits = listed[name.rpartition("/")[2]]
+        if len(hits) > 1:
+            hits = [(p, n) for p, n in hits if p.endswith(f"/{name}") or f"/{name}".endswith(p)]
+        if len(hits) != 1:
+            raise UserError(f"{labels}: lists {'more than one' if hits else 'no'} image {name}")
+        if (other := owners.setdefault(hits[0][1], name)) != name:
+            raise UserError(f"{labels}: its image {hits[0][0][1:]} could be {other} or {name}")
     return {name: number for number, name in owners.items()}

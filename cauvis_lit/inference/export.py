@@ -47,7 +47,7 @@ def export(
     source: Path | None = None,
 ) -> dict[str, Agreement]:
     """Write `model.<format>` and `model.json`, if all files pass the check on `source`'s images."""
-    writers = {f"model.{name}": _WRITERS[name] for name in formats}
+    writers = {f"model.{name}": write for name, write in _WRITERS.items() if name in formats}
     if "onnx" in formats:
         require_extra("export", "onnx", "onnxscript", "onnxruntime")
     output = OutputFolder(folder, "export")
@@ -138,6 +138,7 @@ def _write_onnx(program: ExportedProgram, path: Path, classes: list[str]) -> _Mo
     return lambda images: session.run(outputs, {"images": images.numpy()})
 
 
+# The program is saved first, because the ONNX exporter traces it again and can add shape guards.
 _WRITERS = {"pt2": _write_program, "onnx": _write_onnx}
 
 

@@ -41,8 +41,10 @@ class Detector(nn.Module):
                 name = type(part).__name__
                 raise UserError(f"data.longest_side must be null: {name} takes only square images")
         rows, columns = (torch.arange(n, device=images.device) for n in images.shape[2:])
-        inside = (rows < extents[:, 1:])[:, :, None] & (columns < extents[:, :1])[:, None]
-        return self.head(self.neck(self.backbone(images * inside[:, None])), targets, inside)
+        pixel_mask = (rows < extents[:, 1:])[:, :, None] & (columns < extents[:, :1])[:, None]
+        return self.head(
+            self.neck(self.backbone(images * pixel_mask[:, None])), targets, pixel_mask
+        )
 
     def adapters(self) -> list[Adapter]:
         return [part for part in self.backbone.children() if isinstance(part, Adapter)]
@@ -51,10 +53,10 @@ class Detector(nn.Module):
     def detect(
         self, images: Tensor, sizes: Tensor, extents: Tensor | None = None
     ) -> BatchDetections:
-        """The best pairs of query and class; sizes [B, 2] are the original w, h."""
-        answer = self(images, None, extents).decoder
-        logits = answer.logits[-1]
-        if answer.softmax:  # Its classes exclude one another, so a query offers only its best.
+        """The top-scoring pairs of query and class. Sizes [B, 2] are the original w, h."""
+        output = self(images, None, extents).decoder
+        logits = output.logits[-1]
+        if output.softmax:  # A softmax gives each query one class.
             scores, labels = logits.softmax(-1)[..., :-1].max(-1)
             scores, queries = scores.topk(min(MAX_DETECTIONS, scores.shape[1]))
             labels = labels.gather(1, queries)
@@ -62,7 +64,7 @@ class Detector(nn.Module):
             scores, classes = logits.sigmoid().flatten(1), logits.shape[-1]
             scores, best = scores.topk(min(MAX_DETECTIONS, scores.shape[1]))
             queries, labels = best // classes, best % classes
-        boxes = answer.boxes[-1].gather(1, queries[..., None].expand(-1, -1, 4))
+        boxes = output.boxes[-1].gather(1, queries[..., None].expand(-1, -1, 4))
         boxes = box_convert(boxes, "cxcywh", "xyxy").clamp(0, 1) * sizes.repeat(1, 2)[:, None]
-        found = BatchDetections(boxes, scores, labels)
-        return suppress_duplicates(found, self.nms_iou) if self.nms_iou < 1 else found
+        detections = BatchDetections(boxes, scores, labels)
+        return suppress_duplicates(detections, self.nms_iou) if self.nms_iou < 1 else detections

@@ -7,8 +7,12 @@ u = SiLU(Linear(Linear(R)))                    sigmoid(Linear(Linear(R + X)))
 f = high_pass(u) + u                           grid_filter(u)
 
 X' = δ·X + α·m + β·f
+
+`Cauvis.forward` is this formula. The ViT calls `Cauvis.bind`, a faster form with the same result.
 """
 
+import functools
+import math
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
@@ -47,15 +51,16 @@ class Cauvis(Adapter):
     Args:
         dim: The ViT's width.
         prompts: How many prompts. With 0, the branches read the tokens alone.
-        prompt_std: The deviation of the prompts at the start. At 0 they are equal, and stay so.
+        prompt_std: The standard deviation of the initial prompts. At 0 they are and stay equal.
         projections: Whether only the values have a linear map, or queries and keys too.
-        svd: What becomes of the scores' singular values before the softmax.
+        svd: How the scores' singular values are shrunk before the softmax.
         svd_k: How many of them `top_k` keeps.
-        svd_threshold: What `soft` subtracts from each, as a share of their root mean square.
+        svd_threshold: What `soft` subtracts from each, as a fraction of their root mean square.
         branch_input: Whether the branches read the attention's result, or that plus the tokens.
-        activation: Of both branches.
+        activation: The activation of both branches.
         filter: The code's high-pass along the tokens, plus its input, or a filter over the grid.
-        filter_cutoff: Of a 2D filter: a share of the Nyquist frequency, or of the top amplitude.
+        filter_cutoff: A 2D filter's cutoff, as a fraction of the Nyquist frequency or, for
+            `amplitude_2d`, of the largest amplitude.
         fourier_branch: Whether there is a Fourier branch.
     """
 
@@ -104,8 +109,35 @@ class Cauvis(Adapter):
         self._note_ties()
         self.register_load_state_dict_post_hook(Cauvis._note_ties)
 
+    def forward(self, x: Tensor, grid: tuple[int, int] | None = None) -> Tensor:
+        """Patch tokens [B, N, C] give the same shape. Their grid is square unless it is given."""
+        r = x
+        if len(self.prompts):
+            q, k = x, self.prompts
+            if self.projects_keys:
+                q, k = self.query(q), self.key(k)
+            scores = q @ k.T / math.sqrt(x.shape[-1])
+            if self.svd:
+                scores = self.svd(scores)
+            r = self.out(scores.softmax(-1) @ self.value(self.prompts))
+            if self.reads_tokens:
+                r = r + x
+
+        y = self.delta * x + self.alpha * self.activation(self.main(r))
+        if self.fourier_branch:
+            u = self.activation(self.up(self.down(r))).float()
+            if self.filter == "high_1d":
+                f = high_pass(u) + u
+            else:
+                side = math.isqrt(x.shape[1])
+                f = grid_filter(self.filter, self.filter_cutoff, grid or (side, side), x.device)(u)
+            y = y + self.beta * f
+        return y
+
     def bind(self, grid: tuple[int, int]) -> Callable[[Tensor], Tensor]:
-        """Patch tokens [B, N, C] in, the same shape out."""
+        """The fast form of `forward`, which computes what all blocks share only once."""
+        if type(self).forward is not Cauvis.forward:  # A subclass has changed the formula.
+            return functools.partial(self, grid=grid)
         bind = self.bind_branches
         if self.filter == "high_1d":
             branches = bind(grid)
@@ -115,7 +147,7 @@ class Cauvis(Adapter):
         return lambda x: (x * self.delta).add_(branches(x).total)
 
     def bind_branches(self, grid: tuple[int, int]) -> Callable[[Tensor], Branches]:
-        """From patch tokens [B, N, C] to what is added to them."""
+        """The function from patch tokens [B, N, C] to the terms that are added to them."""
         device = self.alpha.device
         entries = [self.main, self.down] if self.fourier_branch else [self.main]
         in_2d = self.filter != "high_1d"
@@ -151,7 +183,7 @@ class Cauvis(Adapter):
             return attend
 
         # Attention over equal prompts is uniform, so every token, image and block gets the same R.
-        # The mean gives each row the gradient that it has in the long form, which matters, as
+        # The mean gives each row the gradient that it has in `forward`, which matters, as
         # that is smaller than Adam's ε.
         with torch.autocast(device.type, enabled=False):
             mean = self.prompts.mean(0, keepdim=True)
@@ -165,29 +197,29 @@ class Cauvis(Adapter):
         return lambda _: constant
 
     def keys(self) -> Tensor:
-        """The prompts [P, C] as the tokens meet them, with the queries' projection folded in."""
+        """The keys [P, C], with the queries' projection and the scale folded in."""
         keys = self.key(self.prompts) @ self.query.weight if self.projects_keys else self.prompts
         return keys / keys.shape[1] ** 0.5
 
     def attention(self, x: Tensor, keys: Tensor) -> Attention:
-        """Of patch tokens [B, N, C] to the prompts."""
+        """The attention of patch tokens [B, N, C] to the prompts."""
         scores = linear(x, keys)
         after_svd = self.svd(scores) if self.svd else scores
         return Attention(scores, after_svd, after_svd.softmax(-1))
 
     def remarks(self) -> list[str]:
-        idle = []
+        unused = []
         if self.tied and len(self.prompts):
             if self.svd or self.projects_keys:
-                idle.append("svd and projections do nothing to equal prompts; set prompt_std")
+                unused.append("svd and projections do nothing to equal prompts; set prompt_std")
             if self.filter != "high_1d" and self.fourier_branch and not self.reads_tokens:
-                idle.append("the 2D filter gets a constant; set prompt_std or branch_input")
+                unused.append("the 2D filter gets a constant; set prompt_std or branch_input")
         elif isinstance(self.svd, TopK) and 0 < len(self.prompts) <= self.svd.k:
-            idle.append("top_k keeps every singular value; set svd_k under prompts")
-        return [f"model.backbone.adapter: {text}" for text in idle]
+            unused.append("top_k keeps every singular value; set svd_k under prompts")
+        return [f"model.backbone.adapter: {text}" for text in unused]
 
     def after_step(self) -> None:
-        # Ranks add up different parts of a gradient in different orders, which would part the rows.
+        # An all-reduce sums different rows in different orders, so equal rows would drift apart.
         if self.tied:
             self.prompts.data[1:] = self.prompts.data[:1]
 

@@ -51,9 +51,9 @@ class Pyramid(Neck):
 
 
 class SubPatch(Neck):
-    """Makes each level from all maps, with weights of its own for each cell within a patch.
+    """Mixes all maps, and upsamples them to each level by a projection and a pixel shuffle.
 
-    A token knows where in its patch things are, which a bilinear copy of it does not show.
+    A token encodes where things lie within its patch, which bilinear upsampling would not use.
 
     Args:
         channels: The width of each map. All have one size.
@@ -83,7 +83,7 @@ class SubPatch(Neck):
 
 
 class Projection(Neck):
-    """Projects each map to the head's width, `dim`, and no more."""
+    """Projects each map to the head's width, `dim`."""
 
     def __init__(self, channels: Sequence[int], dim: int = 256) -> None:
         super().__init__()

@@ -100,7 +100,7 @@ class _HalvingPool(nn.Module):
 
 
 class _FrozenNorm(nn.BatchNorm2d):
-    """Keeps to the pretrained statistics in training too: batches of two would give poor ones."""
+    """Uses the pretrained statistics in training too, since batches of two would give poor ones."""
 
     def forward(self, x: Tensor) -> Tensor:
         return F.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias)

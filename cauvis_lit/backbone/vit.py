@@ -122,7 +122,7 @@ def resize_positions(
 
 
 def _empty_vit(name: str, image_size: int) -> VisionTransformer:
-    """The architecture without storage, since drawing weights that a file replaces is slow."""
+    """The architecture without storage, since initialising weights that a file replaces is slow."""
     if not timm.is_model(name):
         raise UserError(f"model.backbone.name: timm has no model {name}")
     try:

@@ -1,4 +1,4 @@
-"""Denoising (Li et al., 2022; Zhang et al., 2023): queries made from true boxes, with noise."""
+"""Denoising (Li et al., 2022; Zhang et al., 2023): queries made from noisy ground truth."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -15,33 +15,34 @@ from cauvis_lit.layers.linear import autocast_once
 from cauvis_lit.structures import BACKGROUND, PADDING, Predictions, PredictionSet, Targets
 
 
-class NoisyQueries(NamedTuple):
+class DenoisingQueries(NamedTuple):
     content: Tensor  # [B, D, C]
     anchors: Tensor  # [B, D, 4]
     match: Tensor  # [B, D]
     groups: Tensor  # [D], or [B, 1, D] where each image has its own
 
-    def visibility(self, matching: int) -> Tensor:
-        """Who may read whom, [..., D + Q, D + Q], when Q matching queries follow these.
+    def attn_mask(self, matching: int) -> Tensor:
+        """The attention mask [..., D + Q, D + Q], where Q matching queries follow these D.
 
-        All read the matching queries. A noisy query is read by its own group alone, since it
-        gives a true box away.
+        Every query attends to the matching queries. Only its own group attends to a denoising
+        query, which would otherwise leak the ground truth.
         """
         groups = F.pad(self.groups, (0, matching), value=-1)[..., None, :]
         return (groups.mT == groups) | (groups == -1)
 
 
 class Denoiser(nn.Module):
-    """In each group, a box gets a near copy that must find it and a far one that must not.
+    """Each group has a positive query for each box, and a negative one with more noise.
 
     Args:
         dim: The width of a query.
         classes: The number of classes.
-        pairs: Groups = pairs // the most boxes of an image in the forward pass, and at least 1.
-        label_noise: The share of labels that is drawn anew.
-        box_noise: A near copy's edges move by up to this many half sides; a far one's by 1 to 2
-            times that.
-        far_copies: Whether there are far copies, as in DINO. DN-DETR has none.
+        pairs: The budget of query pairs. There are pairs // n groups, and at least 1, where n is
+            the largest number of boxes in an image of the forward pass.
+        label_noise: The fraction of labels that are replaced by random ones.
+        box_noise: A positive query's edges move by up to this multiple of half the box's size, and
+            a negative query's by 1 to 2 times as much.
+        far_copies: Whether there are negative queries, as in DINO. DN-DETR has none.
         groups: A fixed number of groups, as in DN-DETR, in place of the one that `pairs` gives.
     """
 
@@ -70,17 +71,19 @@ class Denoiser(nn.Module):
         parts = targets.unbind() if targets.seeds else [targets]
         return sum(self.count_groups(part) * sum(part.counts) for part in parts)
 
-    def forward(self, targets: Targets) -> NoisyQueries:
+    def forward(self, targets: Targets) -> DenoisingQueries:
         """D queries for each image. D is a multiple of copies × pairs, so shapes seldom vary.
 
-        A batch without boxes gets padding alone, and so every weight still has a gradient.
+        A batch without boxes gets only padding, so that every weight still has a gradient.
         """
         drawn = self._draw_each(targets) if targets.seeds else self._draw(targets)
         labels, *rest = (t.to(self.embedding.weight.device, non_blocking=True) for t in drawn)
-        return NoisyQueries(self.embedding(labels.clamp(min=0)) * (labels >= 0)[..., None], *rest)
+        return DenoisingQueries(
+            self.embedding(labels.clamp(min=0)) * (labels >= 0)[..., None], *rest
+        )
 
     def _draw_each(self, targets: Targets) -> tuple[Tensor, ...]:
-        """For each image, what it would get in a forward pass of its own."""
+        """Draw for each image the queries that it would get in a forward pass of its own."""
         images = []
         for seed, alone in zip(targets.seeds or (), targets.unbind(), strict=True):
             torch.default_generator.manual_seed(seed)
@@ -93,23 +96,23 @@ class Denoiser(nn.Module):
         return labels, anchors, match, groups[:, None]
 
     def _draw(self, targets: Targets) -> tuple[Tensor, ...]:
-        """On the host: labels [B, D], -1 for padding, and the other fields of `NoisyQueries`."""
-        groups, most, copies = self.count_groups(targets), max(targets.counts), self.copies
-        used, block = copies * groups * most, copies * self.pairs
+        """Returns labels [B, D], -1 for padding, and the other fields of `DenoisingQueries`."""
+        groups, max_boxes, copies = self.count_groups(targets), max(targets.counts), self.copies
+        used, block = copies * groups * max_boxes, copies * self.pairs
         shape = len(targets.counts), max(1, -(-used // block)) * block
         real = torch.arange(targets.labels.shape[1]) < torch.tensor(targets.counts)[:, None]
         image, slot = real.nonzero().unbind(1)
-        # A group holds every box's near copy, and then the far ones.
-        place = torch.arange(copies * groups)[:, None] * most + slot
+        # A group holds its positive queries first, and then its negative ones.
+        place = torch.arange(copies * groups)[:, None] * max_boxes + slot
 
         labels, anchors = torch.full(shape, -1), torch.full((*shape, 4), 0.5)
         labels[image, place] = self._noisy_labels(targets.labels[real], groups)
         anchors[image, place] = self._noisy_boxes(targets.boxes[real], groups)
-        # As published, DINO also takes the places of an image's missing boxes as far copies.
+        # As published, DINO also treats the unused slots of an image as negative queries.
         match = torch.full(shape, BACKGROUND if copies > 1 else PADDING)
         match[image, place[::copies]] = slot
         match[:, used:] = PADDING
-        group = (torch.arange(shape[1]) // max(1, copies * most)).clamp(max=groups)
+        group = (torch.arange(shape[1]) // max(1, copies * max_boxes)).clamp(max=groups)
         return labels, anchors, match, group
 
     # Both draw on the host and in MMDetection's order, so a seed gives its noise on any device.
@@ -129,25 +132,25 @@ class Denoiser(nn.Module):
         return inverse_sigmoid(box_convert(corners, "xyxy", "cxcywh").clamp(min=0), 1e-3).sigmoid()
 
 
-def decode_beside_noise(
+def decode_with_denoising(
     decode: Callable[[Tensor, Tensor, Tensor | None], tuple[Tensor, Tensor]],
     content: Tensor,
     anchors: Tensor,
     denoiser: Denoiser | None,
     targets: Targets | None,
 ) -> Predictions:
-    """Decode the matching queries and, given a denoiser and targets, noisy ones in the same pass.
+    """Decode the matching queries and, given a denoiser and targets, denoising queries with them.
 
-    `decode` takes content [B, Q, C], anchors [B, Q, 4] and who may read whom to logits and boxes.
+    `decode` takes content [B, Q, C], anchors [B, Q, 4] and an attention mask to logits and boxes.
     """
     if denoiser is None or targets is None:
         return Predictions(PredictionSet(*decode(content, anchors, None)))
     noisy = denoiser(targets)
     first = noisy.groups.shape[-1]
-    # As scores to add, which each layer's attention would otherwise make of it again.
-    visible = autocast_once(torch.where(noisy.visibility(content.shape[1]), 0.0, -torch.inf))
+    # Convert the mask to an additive one once, instead of in every layer's attention.
+    attn_mask = autocast_once(torch.where(noisy.attn_mask(content.shape[1]), 0.0, -torch.inf))
     logits, boxes = decode(
-        torch.cat([noisy.content, content], 1), torch.cat([noisy.anchors, anchors], 1), visible
+        torch.cat([noisy.content, content], 1), torch.cat([noisy.anchors, anchors], 1), attn_mask
     )
     return Predictions(
         PredictionSet(logits[:, :, first:], boxes[:, :, first:]),

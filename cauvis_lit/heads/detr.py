@@ -1,4 +1,4 @@
-"""DETR (Carion et al., 2020): learned queries read a densely encoded map."""
+"""DETR (Carion et al., 2020): a transformer encoder and decoder, with learned queries."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -6,8 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from cauvis_lit.heads.class_box_head import ClassBoxHead
 from cauvis_lit.heads.interface import Head, check_sizes, only_width
-from cauvis_lit.heads.refinement import Predictor
 from cauvis_lit.layers.attention import Attention
 from cauvis_lit.layers.transformer import (
     DecoderLayer,
@@ -58,17 +58,20 @@ class DETR(Head):
             DecoderLayer(attention(), attention(), ffn(), dim, dropout)
             for _ in range(decoder_layers)
         )
-        self.decoder_norm, self.predictor = nn.LayerNorm(dim), Predictor(dim, classes + 1)
+        self.decoder_norm, self.predictor = nn.LayerNorm(dim), ClassBoxHead(dim, classes + 1)
         init_xavier(self.encoder, self.decoder)
 
     def forward(
-        self, levels: Sequence[Tensor], targets: Targets | None = None, inside: Tensor | None = None
+        self,
+        levels: Sequence[Tensor],
+        targets: Targets | None = None,
+        pixel_mask: Tensor | None = None,
     ) -> Predictions:
         """One level [B, C, h, w] gives each decoder layer's predictions."""
-        memory = self.encoder(levels[0], inside)
+        memory = self.encoder(levels[0], pixel_mask)
         x, stages = self.positions.new_zeros(levels[0].shape[0], *self.positions.shape), []
         for layer in self.decoder:
-            stages.append(x := layer(x, self.positions, None, memory.visible, memory))
+            stages.append(x := layer(x, self.positions, None, memory.attn_mask, memory))
         normed = self.decoder_norm(torch.stack(stages))
         logits, boxes = self.predictor.classify(normed), self.predictor.refine(normed, 0.0)
         return Predictions(PredictionSet(logits, boxes, softmax=True))

@@ -16,7 +16,7 @@ class Head(nn.Module, ABC):
     """
 
     takes_padding = False
-    """Whether it takes padded batches, with a third argument: which pixels [B, H, W] are image."""
+    """Whether it takes padded batches, with a pixel mask [B, H, W] as a third argument."""
     static_methods: tuple[str, ...] = ()
     """Its methods that a CUDA graph can replay: tensors in and out, and no work on the host."""
 
@@ -37,7 +37,7 @@ def check_sizes(
     if dim % heads:
         raise UserError(f"model.head.heads: {heads} does not divide the width, {dim}")
     if dim % 4:
-        raise UserError(f"model.neck.dim: {dim} is not a multiple of 4, as sine codes need")
+        raise UserError(f"model.neck.dim: {dim} is not a multiple of 4, as sine encodings need")
 
 
 def only_width(channels: Sequence[int]) -> int:

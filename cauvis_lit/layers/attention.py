@@ -1,4 +1,4 @@
-"""Dense multi-head attention. Queries and keys carry a position, and values don't."""
+"""Dense multi-head attention. Positions are added to queries and keys, but not to values."""
 
 from typing import NamedTuple
 
@@ -10,11 +10,11 @@ from cauvis_lit.layers.linear import Linear, autocast_once, linear
 
 
 class Memory(NamedTuple):
-    """An encoded map, as a decoder reads it."""
+    """The encoder's output."""
 
     tokens: Tensor  # [B, N, C]
     position: Tensor  # [B or 1, N, C]
-    visible: Tensor | None  # [B, 1, 1, N]: the tokens that are not padding
+    attn_mask: Tensor | None  # [B, 1, 1, N], false on padding
 
 
 class _MultiHead(nn.Module):
@@ -27,14 +27,14 @@ class _MultiHead(nn.Module):
     def _split(self, x: Tensor) -> Tensor:
         return x.unflatten(-1, (self.heads, -1)).transpose(1, 2)
 
-    def _mix(self, q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None) -> Tensor:
-        """Query i reads key j where `visible[..., i, j]` is true, or adds 0 to the score."""
-        mixed = F.scaled_dot_product_attention(q, k, v, visible, self.dropout * self.training)
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor | None) -> Tensor:
+        """Query i attends to key j where `attn_mask[..., i, j]` is true or, as a float, 0."""
+        mixed = F.scaled_dot_product_attention(q, k, v, attn_mask, self.dropout * self.training)
         return self.out(mixed.transpose(1, 2).flatten(2))
 
 
 class Attention(_MultiHead):
-    """DETR's: positions are added to the content."""
+    """DETR's attention: positions are added to the content."""
 
     def __init__(self, dim: int, heads: int, dropout: float = 0.0) -> None:
         super().__init__(heads, dropout)
@@ -44,9 +44,9 @@ class Attention(_MultiHead):
             nn.init.zeros_(layer.bias)
 
     def forward(
-        self, x: Tensor, position: Tensor, visible: Tensor | None, memory: Memory | None = None
+        self, x: Tensor, position: Tensor, attn_mask: Tensor | None, memory: Memory | None = None
     ) -> Tensor:
-        """x and position [B, Q, C] read the memory, or else each other, giving [B, Q, C]."""
+        """Cross-attention of x [B, Q, C] to the memory or, without one, self-attention."""
         dim, inputs = x.shape[-1], [x + position, x]
         widths = [2 * dim, dim]  # Queries and keys of the same tokens are one product.
         if memory:
@@ -54,7 +54,7 @@ class Attention(_MultiHead):
         weights, biases = (autocast_once(p).split(widths) for p in (self.qkv.weight, self.qkv.bias))
         *qk, v = map(linear, inputs, weights, biases)
         q, k = qk if memory else qk[0].chunk(2, -1)
-        return self._mix(self._split(q), self._split(k), self._split(v), visible)
+        return self._attend(self._split(q), self._split(k), self._split(v), attn_mask)
 
 
 class ConditionalAttention(_MultiHead):
@@ -64,14 +64,14 @@ class ConditionalAttention(_MultiHead):
         super().__init__(heads, dropout)
         self.q, self.k, self.v, self.q_position, self.k_position, self.out = _projections(dim)
 
-    def forward(self, x: Tensor, position: Tensor, visible: Tensor | None) -> Tensor:
-        """x and position [B, Q, C] read each other, giving [B, Q, C]."""
+    def forward(self, x: Tensor, position: Tensor, attn_mask: Tensor | None) -> Tensor:
+        """Self-attention. x, position and the result are [B, Q, C]."""
         q, k = self.q(x) + self.q_position(position), self.k(x) + self.k_position(position)
-        return self._mix(self._split(q), self._split(k), self._split(self.v(x)), visible)
+        return self._attend(self._split(q), self._split(k), self._split(self.v(x)), attn_mask)
 
 
 class AnchorAttention(_MultiHead):
-    """A score is the sum of two: content with content, and an anchor with a token's position.
+    """DAB-DETR's cross-attention: a score is a content term plus a position term.
 
     In the `first` layer the queries have no content yet, so positions are also added to it.
     """
@@ -82,13 +82,13 @@ class AnchorAttention(_MultiHead):
         self.q_position = Linear(dim, dim) if first else None
 
     def forward(self, x: Tensor, position: Tensor, anchors: Tensor, memory: Memory) -> Tensor:
-        """x, position and encoded anchors [B, Q, C] read the memory, giving [B, Q, C]."""
-        q, k, where = self.q(x), self.k(memory.tokens), self.k_position(memory.position)
+        """Cross-attention. x, position, the encoded anchors and the result are [B, Q, C]."""
+        q, k, k_position = self.q(x), self.k(memory.tokens), self.k_position(memory.position)
         if self.q_position:
-            q, k = q + self.q_position(position), k + where
+            q, k = q + self.q_position(position), k + k_position
         q = torch.cat([self._split(q), self._split(self.q_anchor(anchors))], -1)
-        k = torch.cat([self._split(k), self._split(where.expand_as(k))], -1)
-        return self._mix(q, k, self._split(self.v(memory.tokens)), memory.visible)
+        k = torch.cat([self._split(k), self._split(k_position.expand_as(k))], -1)
+        return self._attend(q, k, self._split(self.v(memory.tokens)), memory.attn_mask)
 
 
 def _projections(dim: int) -> list[Linear]:

@@ -37,12 +37,14 @@ class _InChunks(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         [x] = ctx.saved_tensors
         grad_x, sums = torch.empty_like(x), [torch.zeros_like(weight) for weight in ctx.weights]
-        for part, outer, inner in zip(*(t.split(ctx.rows) for t in (x, grad, grad_x)), strict=True):
+        for part, grad_output, grad_input in zip(
+            *(t.split(ctx.rows) for t in (x, grad, grad_x)), strict=True
+        ):
             part = part.detach().requires_grad_()
             with torch.enable_grad():
                 result = ctx.function(part)
-            first, *others = torch.autograd.grad(result, [part, *ctx.weights], outer)
-            inner.copy_(first)
+            first, *others = torch.autograd.grad(result, [part, *ctx.weights], grad_output)
+            grad_input.copy_(first)
             for total, other in zip(sums, others, strict=True):
                 total += other
         return None, None, grad_x, *sums

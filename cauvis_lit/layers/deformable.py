@@ -40,7 +40,7 @@ class Levels(NamedTuple):
 
 
 class DeformableAttention(nn.Module):
-    """Each head of a query reads a few points of every level, around the query's anchor."""
+    """Each head samples a few points of every level, around its query's anchor."""
 
     fused = True
     """Whether to sample with the device's kernel, where there is one."""
@@ -67,17 +67,17 @@ class DeformableAttention(nn.Module):
     def forward(
         self, x: Tensor, position: Tensor, anchors: Tensor, memory: Tensor, levels: Levels
     ) -> Tensor:
-        """Queries x [B, Q, C], with their position added, read memory [B, N, C], giving [B, Q, C].
+        """Queries x [B, Q, C] and their positions attend to memory [B, N, C], giving [B, Q, C].
 
-        Anchors [B or 1, Q, 2 or 4] are normalised points, from which offsets count in cells, or
-        cxcywh boxes, to whose size the offsets scale.
+        Anchors are normalised points [B or 1, Q, 2], and offsets then count in cells. Or they are
+        cxcywh boxes [B, Q, 4], and offsets are then relative to the box's size.
         """
         inputs = x, position, anchors, memory, levels
         if x.is_cpu and torch.is_grad_enabled() and memory.numel() > _MOST_HELD:
-            return self.out(checkpoint(self._read, *inputs, **_ALL_BUT_THE_SAMPLING))
-        return self.out(self._read(*inputs))
+            return self.out(checkpoint(self._sample, *inputs, **_ALL_BUT_THE_SAMPLING))
+        return self.out(self._sample(*inputs))
 
-    def _read(
+    def _sample(
         self, x: Tensor, position: Tensor, anchors: Tensor, memory: Tensor, levels: Levels
     ) -> Tensor:
         queries, shape = autocast_once(x + position), (self.heads, len(levels.shapes), self.points)

@@ -12,11 +12,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from cauvis_lit.utils.private_apis import onednn_linear, onednn_pack, relu_backward, version_counter
+
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and (
     torch.backends.cpu.get_cpu_capability().startswith("AVX")
 )
 _LEAST_PRODUCT = 2**24  # Below this many multiplications, the call costs more than it saves.
-_GRADIENT_ROWS = 1024  # As many as are transposed within the cache.
+_GRADIENT_ROWS = 1024  # This many rows can be transposed within the cache.
 _PACKED = WeakIdKeyDictionary()  # For a frozen weight: its version, and its copy for oneDNN.
 
 
@@ -35,15 +37,15 @@ def _packed(weight: Tensor, x: Tensor) -> Tensor:
     """A frozen weight in oneDNN's own layout, which saves a tenth of each product in inference."""
     if weight.requires_grad or not isinstance(weight, nn.Parameter) or weight.is_inference():
         return weight
-    version = weight.data_ptr(), weight._version
+    version = weight.data_ptr(), version_counter(weight)
     if (entry := _PACKED.get(weight)) is None or entry[0] != version:
-        packed = torch.ops.mkldnn._reorder_linear_weight(weight, x.shape[:-1].numel())
+        packed = onednn_pack(weight, x.shape[:-1].numel())
         entry = _PACKED[weight] = version, packed
     return entry[1]
 
 
 def autocast_once(x: Tensor) -> Tensor:
-    """x as autocast would cast it for each of the layers that read it."""
+    """Cast x now, so that autocast need not cast it again for each layer that reads it."""
     device = x.device.type
     enabled = not x.is_meta and torch.is_autocast_enabled(device)
     return x.to(torch.get_autocast_dtype(device)) if enabled else x
@@ -76,24 +78,20 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
         y = _product(x, weight, bias, relu)
-        # A frozen layer has no use for its input, which is most of what a ViT would hold.
+        # A frozen layer does not need its input, and those are most of a ViT's activations.
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight, y if relu else None)
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, y = ctx.saved_tensors
-        grad = grad if y is None else _through_relu(grad, y)
+        grad = grad if y is None else relu_backward(grad, y)
         return (
             _product(grad, weight.T) if ctx.needs_input_grad[0] else None,
             None if x is None else _weight_gradient(grad.flatten(0, -2), x.flatten(0, -2)),
             grad.flatten(0, -2).sum(0) if ctx.needs_input_grad[2] else None,
             None,
         )
-
-
-def _through_relu(grad: Tensor, output: Tensor) -> Tensor:
-    return torch.ops.aten.threshold_backward(grad, output, 0)
 
 
 def _weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
@@ -122,13 +120,6 @@ def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None, relu: bool =
         return product(x, weight, bias, relu)
     y = F.linear(x, weight, bias)
     return y.relu() if relu else y
-
-
-def onednn_linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None = None, relu: bool = False
-) -> Tensor:
-    """`linear` without gradients."""
-    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "relu" if relu else "none", [], "")
 
 
 _opaque_onednn = torch.library.custom_op("cauvis_lit::onednn", onednn_linear, mutates_args=())

@@ -15,25 +15,25 @@ from cauvis_lit.structures import BatchDetections
 _ROUNDS = 15
 
 
-def suppress_duplicates(found: BatchDetections, iou_threshold: float) -> BatchDetections:
+def suppress_duplicates(detections: BatchDetections, iou_threshold: float) -> BatchDetections:
     """Remove each detection whose IoU with a stronger kept one of its class is over the threshold.
 
-    The others move up, and rows of zeros fill the end.
+    The kept detections come first, followed by rows of zeros.
     """
-    boxes = box_convert(found.boxes, "xyxy", "cxcywh")
+    boxes = box_convert(detections.boxes, "xyxy", "cxcywh")
     iou, _ = overlaps(boxes[:, :, None], boxes[:, None])
-    same_class = found.labels[:, :, None] == found.labels[:, None]
+    same_class = detections.labels[:, :, None] == detections.labels[:, None]
     suppresses = ((iou > iou_threshold) & same_class).float().triu(1)  # [B, stronger, weaker]
-    kept = ones = torch.ones_like(found.scores)[:, None]
+    kept = ones = torch.ones_like(detections.scores)[:, None]
     for _ in range(_ROUNDS):
         kept = torch.baddbmm(ones, kept, suppresses, alpha=-1).relu()
 
-    count = found.scores.shape[1]
+    count = detections.scores.shape[1]
     places = torch.arange(count, device=kept.device) + count * (kept[:, 0] == 0)
     order = places.topk(count, largest=False).indices
     mask = kept[:, 0].gather(1, order) > 0
     return BatchDetections(
-        found.boxes.gather(1, order[..., None].expand(-1, -1, 4)) * mask[..., None],
-        found.scores.gather(1, order) * mask,
-        found.labels.gather(1, order) * mask,
+        detections.boxes.gather(1, order[..., None].expand(-1, -1, 4)) * mask[..., None],
+        detections.scores.gather(1, order) * mask,
+        detections.labels.gather(1, order) * mask,
     )

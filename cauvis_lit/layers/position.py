@@ -14,13 +14,13 @@ def sine_encoding(coordinates: Tensor, width: int, temperature: float) -> Tensor
 
 
 def map_encoding(cells: Tensor, dim: int, temperature: float) -> Tensor:
-    """Cells [..., h, w], 1 in the image and 0 in its padding, as [..., h × w, dim].
+    """Encode each cell's row and column, counted from 1 and divided by the image's size.
 
-    It encodes a cell's row, then its column, counted from 1, as shares of the image's.
+    Cells [..., h, w] are 1 in the image and 0 in its padding. The result is [..., h × w, dim].
     """
     rows, columns = cells.cumsum(-2), cells.cumsum(-1)
-    shares = rows / (rows[..., -1:, :] + 1e-6), columns / (columns[..., -1:] + 1e-6)
-    return sine_encoding(torch.stack(shares, -1).flatten(-3, -2), dim // 2, temperature)
+    coordinates = rows / (rows[..., -1:, :] + 1e-6), columns / (columns[..., -1:] + 1e-6)
+    return sine_encoding(torch.stack(coordinates, -1).flatten(-3, -2), dim // 2, temperature)
 
 
 def box_encoding(boxes: Tensor, dim: int) -> Tensor:

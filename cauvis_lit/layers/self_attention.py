@@ -13,9 +13,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cauvis_lit.layers.linear import onednn_linear, suits_onednn
+from cauvis_lit.layers.linear import suits_onednn
+from cauvis_lit.utils.private_apis import onednn_linear
 
-_SCORES = 2**22  # As many at once as stay in a processor's cache.
+_SCORES = 2**22  # This many attention scores fit in a processor's cache.
 
 
 def self_attention(qkv: Tensor) -> Tensor:

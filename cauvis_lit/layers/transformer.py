@@ -12,7 +12,7 @@ from cauvis_lit.layers.chunks import in_chunks
 from cauvis_lit.layers.linear import MLP, Linear
 from cauvis_lit.layers.position import map_encoding
 
-# As many as a processor's cache holds. Over 34,000 tokens, the whole hidden layer takes 278 MB.
+# This many values fit in a processor's cache. For 34,000 tokens, the hidden layer takes 278 MB.
 _HIDDEN_VALUES = 2**21
 
 
@@ -28,7 +28,7 @@ class EncoderLayer(nn.Module):
         self.norms = nn.ModuleList(nn.LayerNorm(dim) for _ in range(2))
 
     def forward(self, x: Tensor, *context: Any) -> Tensor:
-        """Tokens x [B, N, C] give [B, N, C]. The context is for the attention."""
+        """Tokens x [B, N, C] give [B, N, C]. The context is passed to the attention."""
         x = x + self.drop(self.attention(x, *context))
         if x.is_cpu and isinstance(self.ffn, MLP) and not torch.compiler.is_compiling():
             rows = max(1, _HIDDEN_VALUES // len(next(self.ffn.parameters())))
@@ -43,6 +43,8 @@ class EncoderLayer(nn.Module):
 
 
 class DecoderLayer(nn.Module):
+    """`among` is the self-attention among the queries, and `attention` the cross-attention."""
+
     def __init__(
         self, among: nn.Module, attention: nn.Module, ffn: nn.Module, dim: int, dropout: float = 0
     ) -> None:
@@ -50,15 +52,17 @@ class DecoderLayer(nn.Module):
         self.among, self.attention, self.ffn, self.drop = among, attention, ffn, nn.Dropout(dropout)
         self.norms = nn.ModuleList(nn.LayerNorm(dim) for _ in range(3))
 
-    def forward(self, x: Tensor, position: Tensor, visible: Tensor | None, *context: Any) -> Tensor:
-        """Queries x [B, Q, C] read each other where visible [Q, Q], then the context's memory."""
-        x = self.norms[0](x + self.drop(self.among(x, position, visible)))
+    def forward(
+        self, x: Tensor, position: Tensor, attn_mask: Tensor | None, *context: Any
+    ) -> Tensor:
+        """Queries x [B, Q, C] give [B, Q, C]. The context is passed to the cross-attention."""
+        x = self.norms[0](x + self.drop(self.among(x, position, attn_mask)))
         x = self.norms[1](x + self.drop(self.attention(x, position, *context)))
         return self.norms[2](x + self.drop(self.ffn(x)))
 
 
 class DenseEncoder(nn.Module):
-    """Every cell reads all others. With `scale`, a cell's content weights its position's code."""
+    """DETR's encoder. In DAB-DETR, `scale` multiplies each token's position encoding."""
 
     def __init__(
         self, layers: Iterable[EncoderLayer], temperature: float, scale: MLP | None = None
@@ -66,17 +70,17 @@ class DenseEncoder(nn.Module):
         super().__init__()
         self.layers, self.temperature, self.scale = nn.ModuleList(layers), temperature, scale
 
-    def forward(self, level: Tensor, inside: Tensor | None) -> Memory:
-        """A level [B, C, h, w], and in a padded batch which pixels [B, H, W] are image."""
-        if inside is None:
-            cells, visible = torch.ones_like(level[:1, 0]), None
+    def forward(self, level: Tensor, pixel_mask: Tensor | None) -> Memory:
+        """Encode a level [B, C, h, w]. The pixel mask [B, H, W] is false on padding."""
+        if pixel_mask is None:
+            cells, attn_mask = torch.ones_like(level[:1, 0]), None
         else:
-            cells = F.interpolate(inside[:, None].float(), level.shape[2:])[:, 0]
-            visible = cells.flatten(1)[:, None, None] > 0
+            cells = F.interpolate(pixel_mask[:, None].float(), level.shape[2:])[:, 0]
+            attn_mask = cells.flatten(1)[:, None, None] > 0
         x, position = level.flatten(2).mT, map_encoding(cells, level.shape[1], self.temperature)
         for layer in self.layers:
-            x = layer(x, position * self.scale(x) if self.scale else position, visible)
-        return Memory(x, position, visible)
+            x = layer(x, position * self.scale(x) if self.scale else position, attn_mask)
+        return Memory(x, position, attn_mask)
 
 
 def init_xavier(*modules: nn.Module) -> None:

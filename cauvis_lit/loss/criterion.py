@@ -43,8 +43,8 @@ class SetLoss:
         targets = targets.on(predictions.decoder.boxes.device)
         matches, losses = self._match(sets, targets), {}
         for softmax in {item.softmax for item in sets.values()}:
-            alike = {name: item for name, item in sets.items() if item.softmax == softmax}
-            for name, terms in self._terms(alike, matches, targets).items():
+            group = {name: item for name, item in sets.items() if item.softmax == softmax}
+            for name, terms in self._terms(group, matches, targets).items():
                 losses[name] = terms / (positives[name] + (positives[name] == 0))
                 if softmax:
                     total = self.softmax.total_weight(positives[name], positives["queries"])
@@ -56,7 +56,7 @@ class SetLoss:
 
     @torch.no_grad()
     def _match(self, sets: Mapping[str, PredictionSet], targets: Targets) -> dict[str, Tensor]:
-        """Each set's match [S, B, Q]. Like sets that bring none are matched in one go."""
+        """Each set's match [S, B, Q]. Sets of the same shape share one call of the matcher."""
         matches = {
             name: item.match.expand(item.logits.shape[:3])
             for name, item in sets.items()
@@ -70,9 +70,9 @@ class SetLoss:
             items = [sets[name] for name in names]
             class_costs = torch.cat([self._classifier(item).cost(item.logits) for item in items])
             costs = self.matcher.costs(class_costs, torch.cat([i.boxes for i in items]), targets)
-            found = self.matcher.assign(costs, targets.counts, repeats)
+            match = self.matcher.assign(costs, targets.counts, repeats)
             stages = [len(item.logits) for item in items]
-            matches |= dict(zip(names, found.split(stages), strict=True))
+            matches |= dict(zip(names, match.split(stages), strict=True))
         return matches
 
     def _terms(
@@ -87,12 +87,12 @@ class SetLoss:
         # Every query is scored and then masked: picking the matched ones would vary the shapes.
         matched, slots = match >= 0, match.clamp(min=0)
         labels = targets.labels.gather(1, slots).where(matched, -1)
-        true = targets.boxes.gather(1, slots[..., None].expand_as(boxes))
-        iou, giou = overlaps(boxes, true)
-        of_class = self._classifier(next(iter(sets.values()))).loss(logits, labels, iou.detach())
+        target_boxes = targets.boxes.gather(1, slots[..., None].expand_as(boxes))
+        iou, giou = overlaps(boxes, target_boxes)
+        class_loss = self._classifier(next(iter(sets.values()))).loss(logits, labels, iou.detach())
         terms = (
-            self.class_weight * of_class * (match != PADDING),
-            self.l1_weight * (boxes - true).abs().sum(-1) * matched,
+            self.class_weight * class_loss * (match != PADDING),
+            self.l1_weight * (boxes - target_boxes).abs().sum(-1) * matched,
             self.giou_weight * (1 - giou) * matched,
         )
         sizes = [item.boxes.shape[0] * item.boxes.shape[2] for item in sets.values()]

@@ -10,7 +10,7 @@ from torchvision.ops import sigmoid_focal_loss
 
 @dataclass(frozen=True)
 class Focal:
-    """With `iou_power` above 0, a score learns to tell how well its box fits (Cai et al., 2023).
+    """With `iou_power` above 0, the loss is IoU-aware (Cai et al., 2023).
 
     A matched query's target is then IoU^power · score^(1 − power) in place of 1.
     """
@@ -21,14 +21,14 @@ class Focal:
 
     def loss(self, logits: Tensor, labels: Tensor, iou: Tensor) -> Tensor:
         """Each query's loss, from logits [..., K], labels [...] (-1: no object) and IoUs."""
-        hot = labels[..., None] == torch.arange(logits.shape[-1], device=logits.device)
+        one_hot = labels[..., None] == torch.arange(logits.shape[-1], device=logits.device)
         if not self.iou_power:
-            return sigmoid_focal_loss(logits, hot.float(), self.alpha, self.gamma).sum(-1)
+            return sigmoid_focal_loss(logits, one_hot.float(), self.alpha, self.gamma).sum(-1)
         p = logits.sigmoid()
         target = p.detach() ** (1 - self.iou_power) * iou[..., None] ** self.iou_power
-        target = target.clamp(min=0.01) * hot
+        target = target.clamp(min=0.01) * one_hot
         losses = F.binary_cross_entropy_with_logits(logits, target, reduction="none")
-        return losses.where(hot, p**self.gamma * losses).sum(-1)
+        return losses.where(one_hot, p**self.gamma * losses).sum(-1)
 
     def cost(self, logits: Tensor) -> Tensor:
         """[..., K]: how much the loss grows when a class becomes the query's target."""

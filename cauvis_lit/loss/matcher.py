@@ -1,4 +1,4 @@
-"""Matching of queries to true boxes."""
+"""Matches queries to ground-truth boxes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from cauvis_lit.structures import BACKGROUND, Targets
 
 @dataclass(frozen=True)
 class HungarianMatcher:
-    """The cheapest assignment, for every stage and image on its own."""
+    """Finds the assignment with the lowest cost, separately for each stage and image."""
 
     class_weight: float = 2.0
     l1_weight: float = 5.0
@@ -22,11 +22,11 @@ class HungarianMatcher:
 
     def costs(self, class_costs: Tensor, boxes: Tensor, targets: Targets) -> Tensor:
         """Class costs [S, B, Q, K] and boxes [S, B, Q, 4] give the costs [S, B, M, Q]."""
-        found, true = boxes[:, :, None], targets.boxes[:, :, None]
-        of_class = class_costs.mT.take_along_dim(targets.labels[None, :, :, None], 2)
-        l1 = (found - true).abs().sum(-1)  # `torch.cdist` is very slow at this on a GPU.
-        _, giou = overlaps(found, true)
-        return self.class_weight * of_class + self.l1_weight * l1 - self.giou_weight * giou
+        predicted, target = boxes[:, :, None], targets.boxes[:, :, None]
+        class_cost = class_costs.mT.take_along_dim(targets.labels[None, :, :, None], 2)
+        l1 = (predicted - target).abs().sum(-1)  # `torch.cdist` is very slow at this on a GPU.
+        _, giou = overlaps(predicted, target)
+        return self.class_weight * class_cost + self.l1_weight * l1 - self.giou_weight * giou
 
     def assign(self, costs: Tensor, counts: Sequence[int], repeats: int = 1) -> Tensor:
         """Costs [S, B, M, Q] give each query's box slot, or BACKGROUND, as [S, B, Q].

@@ -16,7 +16,7 @@ class Softmax:
         return losses.where(labels >= 0, self.no_object_weight * losses)
 
     def cost(self, logits: Tensor) -> Tensor:
-        """[..., K + 1]: a probability, not its log, to be of one size with the boxes' costs."""
+        """[..., K + 1]: a probability and not its log, to be on the scale of the box costs."""
         return -logits.softmax(-1)
 
     def total_weight(self, matched: Tensor, queries: Tensor) -> Tensor:

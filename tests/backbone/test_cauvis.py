@@ -45,14 +45,34 @@ def adapter_of(variant, tied=False):
 
 @pytest.mark.parametrize("tied", [True, False])
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_the_shortcuts_give_the_long_form_and_its_gradients(variant, tied):
+def test_the_fast_form_equals_forward_and_that_equals_the_definition(variant, tied):
     adapter, x = adapter_of(variant, tied), torch.randn(2, 35, 32, requires_grad=True)
-    short, long = adapter.bind(GRID)(x), long_form(adapter, VARIANTS[variant], x, GRID)
-
-    torch.testing.assert_close(short, long)
     inputs, upstream = [x, *adapter.parameters()], torch.randn_like(x)
-    gradients = (torch.autograd.grad(y, inputs, upstream) for y in (short, long))
-    torch.testing.assert_close(*gradients, atol=3e-5, rtol=1e-5)
+    fast, plain, definition = (
+        (y, *torch.autograd.grad(y, inputs, upstream))
+        for y in (
+            adapter.bind(GRID)(x),
+            adapter(x, GRID),
+            long_form(adapter, VARIANTS[variant], x, GRID),
+        )
+    )
+    for other in (fast, definition):
+        torch.testing.assert_close(other[0], plain[0])
+        torch.testing.assert_close(other[1:], plain[1:], atol=3e-5, rtol=1e-5)
+
+
+def test_forward_takes_a_square_grid_by_default():
+    adapter, x = adapter_of("paper"), torch.randn(2, 36, 32)
+    torch.testing.assert_close(adapter(x), adapter.bind((6, 6))(x))
+
+
+def test_the_forward_of_a_subclass_replaces_the_fast_form():
+    class Doubled(Cauvis):
+        def forward(self, x, grid=None):
+            return 2 * super().forward(x, grid)
+
+    adapter, x = Doubled(32, prompts=4), torch.randn(2, 35, 32)
+    torch.testing.assert_close(adapter.bind(GRID)(x), 2 * Cauvis.forward(adapter, x, GRID))
 
 
 @pytest.mark.parametrize("variant", ["code", "projections", "top_k", "activation", "low_2d"])

@@ -21,7 +21,7 @@ def test_a_group_is_read_by_itself_alone():
     noisy = Denoiser(8, 3, pairs=5)(random_targets(2))  # Two groups of 4, then 2 of padding.
     expected = torch.block_diag(*(torch.ones(n, n) for n in (4, 4, 2, 3))).bool()
     expected[:, -3:] = True
-    assert torch.equal(noisy.visibility(3), expected)
+    assert torch.equal(noisy.attn_mask(3), expected)
 
 
 def test_true_boxes_do_not_reach_the_matching_queries(module):

@@ -16,9 +16,9 @@ def tolerance(dtype: torch.dtype) -> float:
 
 
 def relative_error(results: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
-    """The largest over the pairs, by their norms. It is NaN if any value is."""
+    """The largest ‖result − expected‖ / ‖expected‖ of the pairs. It is NaN if any value is."""
     pairs = [[t.detach().cpu().double() for t in p] for p in zip(results, expected, strict=True)]
-    return torch.stack([(mine - true).norm() / true.norm() for mine, true in pairs]).max().item()
+    return torch.stack([(a - b).norm() / b.norm() for a, b in pairs]).max().item()
 
 
 @torch.inference_mode(False)

@@ -127,27 +127,27 @@ def _kernels(dim: int) -> tuple[Callable[..., None], Callable[..., None]]:
         for query in range(queries):
             if query % _BLOCK == 0:
                 _locate(grid[query : query + _BLOCK], head, extents, cells, shares)
-            outer, start = load(grad, query * heads + head, dim), head * table.shape[1]
+            upstream, start = load(grad, query * heads + head, dim), head * table.shape[1]
             for level in range(levels):
                 width, height = sizes[level, 0], sizes[level, 1]
                 for point in range(points):
                     n = 2 * ((query % _BLOCK * levels + level) * points + point)
                     weight = weights[query, head, level, point]
-                    by_weight = by_x = by_y = float32(0)
+                    d_weight = d_x = d_y = float32(0)
                     for corner in range(4):
                         x, y = (corner % 2, uint64(n)), (corner // 2, uint64(n + 1))
                         if cells[x] | cells[y] < 0:
                             continue
                         row, share = start + cells[y] * width + cells[x], shares[y] * shares[x]
-                        summed = add_scaled(load(grad_table, row, dim), weight * share, outer)
+                        summed = add_scaled(load(grad_table, row, dim), weight * share, upstream)
                         store(grad_table, row, summed)
-                        product = dot(outer, load(table, row, dim))
-                        by_weight += product * share
-                        by_x += (product if x[0] else -product) * shares[y]
-                        by_y += (product if y[0] else -product) * shares[x]
-                    grad_weights[query, head, level, point] = by_weight
-                    grad_grid[query, head, level, point, 0] = by_x * weight * float32(width / 2)
-                    grad_grid[query, head, level, point, 1] = by_y * weight * float32(height / 2)
+                        product = dot(upstream, load(table, row, dim))
+                        d_weight += product * share
+                        d_x += (product if x[0] else -product) * shares[y]
+                        d_y += (product if y[0] else -product) * shares[x]
+                    grad_weights[query, head, level, point] = d_weight
+                    grad_grid[query, head, level, point, 0] = d_x * weight * float32(width / 2)
+                    grad_grid[query, head, level, point, 1] = d_y * weight * float32(height / 2)
                 start += width * height
 
     return forward, backward

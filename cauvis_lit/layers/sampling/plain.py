@@ -1,4 +1,4 @@
-"""The definition. It writes out every sample before summing: 557 MB for one encoder layer."""
+"""The plain form, on `grid_sample`. Its samples take 557 MB in each encoder layer of `sdgod`."""
 
 import torch
 import torch.nn.functional as F
@@ -22,11 +22,11 @@ def plain_sample(values: Tensor, grid: Tensor, weights: Tensor, shapes: Shapes) 
         [B, Q, H, D], summed in float32 and given in the type of the values.
     """
     levels = values.float().permute(0, 2, 3, 1).flatten(0, 1).split([h * w for h, w in shapes], 2)
-    grids, shares = (t.transpose(1, 2).flatten(0, 1).unbind(2) for t in (grid, weights))
+    grids, level_weights = (t.transpose(1, 2).flatten(0, 1).unbind(2) for t in (grid, weights))
     sums = []
     with torch.autocast(values.device.type, enabled=False):
-        for level, shape, points, share in zip(levels, shapes, grids, shares, strict=True):
+        for level, shape, points, weight in zip(levels, shapes, grids, level_weights, strict=True):
             samples = F.grid_sample(level.unflatten(2, shape), points, align_corners=False)
-            sums.append((samples * share[:, None]).sum(-1))
+            sums.append((samples * weight[:, None]).sum(-1))
     total = sum(sums[1:], sums[0]).unflatten(0, (-1, values.shape[2]))
     return total.permute(0, 3, 1, 2).to(values.dtype)

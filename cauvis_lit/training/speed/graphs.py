@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from cauvis_lit.data import DetectionData
 from cauvis_lit.errors import UserError, full_message
 from cauvis_lit.training.module import DetectionModule
 from cauvis_lit.training.speed.trial import autocast, loss_of, random_images, with_random_boxes
+from cauvis_lit.utils.private_apis import foreach_mul, tree_flatten, tree_unflatten
 
 
 @contextmanager
@@ -68,7 +68,7 @@ def cuda_graphs(
 def _copy_gradients(detector: nn.Module, _: object) -> None:
     """Autograd keeps a graph's own buffer as a weight's gradient, and a replay overwrites it."""
     if weights := [weight for weight in detector.parameters() if weight.grad is not None]:
-        copies = torch._foreach_mul([weight.grad for weight in weights], 1)  # type: ignore[misc]
+        copies = foreach_mul([weight.grad for weight in weights], 1)  # type: ignore[misc]
         for weight, copy in zip(weights, copies, strict=True):
             weight.grad = copy
 
@@ -90,7 +90,7 @@ class _Part(nn.Module):
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         signature = structure, [_describe(leaf) for leaf in leaves]
         if self.replay is None:
-            # A constant such as a position code stays in place, so a replay need not copy it.
+            # A constant such as a position encoding stays in place, so a replay need not copy it.
             samples = [
                 t.detach().clone().requires_grad_() if t.requires_grad else t for t in tensors
             ]

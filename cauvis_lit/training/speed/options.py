@@ -19,6 +19,7 @@ from cauvis_lit.layers.deformable import DeformableAttention
 from cauvis_lit.layers.sampling.check import error_of_kernel, tolerance
 from cauvis_lit.layers.transformer import DecoderLayer, EncoderLayer
 from cauvis_lit.utils.console import err
+from cauvis_lit.utils.private_apis import set_recompile_limit
 
 _CPU = torch.device("cpu")
 
@@ -75,7 +76,7 @@ class Speed:
             os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache.absolute())
         if compiled:
             # Past its limit of 8 shapes a layer runs uncompiled, so a resume would round otherwise.
-            torch._dynamo.config.recompile_limit = 256
+            set_recompile_limit(256)
         for module in detector.modules():
             if isinstance(module, DeformableAttention):
                 module.fused = fused

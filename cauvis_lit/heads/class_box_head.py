@@ -1,4 +1,4 @@
-"""The layers that read a class and a box from a query."""
+"""The layers that predict a query's class and box."""
 
 import copy
 import math
@@ -11,15 +11,15 @@ from cauvis_lit.layers.linear import MLP, Linear
 _PRIOR = 0.01  # Every class's score at the start.
 
 
-class Predictor(nn.Module):
-    """One stage's classifier and box refinement. It keeps to float32 under autocast."""
+class ClassBoxHead(nn.Module):
+    """One stage's classifier and box refinement. It runs in float32 even under autocast."""
 
     def __init__(self, dim: int, classes: int) -> None:
         super().__init__()
         self.classifier = Linear(dim, classes)
         self.box = MLP(dim, dim, dim, 4)
 
-    def at_rest(self) -> "Predictor":
+    def init_weights(self) -> "ClassBoxHead":
         """Start with low sigmoid scores, and with boxes that stay on their anchors."""
         nn.init.constant_(self.classifier.bias, math.log(_PRIOR / (1 - _PRIOR)))
         for parameter in self.box[-1].parameters():
@@ -33,13 +33,13 @@ class Predictor(nn.Module):
 
     def refine(self, queries: Tensor, anchor_logits: Tensor | float) -> Tensor:
         """Queries [B, Q, C] move their anchors, given before the sigmoid, to boxes [B, Q, 4]."""
-        return (self.shifts(queries) + anchor_logits).sigmoid()
+        return (self.deltas(queries) + anchor_logits).sigmoid()
 
-    def shifts(self, queries: Tensor) -> Tensor:
-        """What queries [..., C] add to their anchors before the sigmoid, as [..., 4]."""
+    def deltas(self, queries: Tensor) -> Tensor:
+        """Queries [..., C] give the box deltas [..., 4], which are added before the sigmoid."""
         with torch.autocast(queries.device.type, enabled=False):
             return self.box(queries.float())
 
-    def copies(self, count: int) -> list["Predictor"]:
-        """Predictors that start out equal, as the published ones do, and learn apart."""
+    def copies(self, count: int) -> list["ClassBoxHead"]:
+        """One head for each stage. As published, they start out equal and share no weights."""
         return [copy.deepcopy(self) for _ in range(count)]

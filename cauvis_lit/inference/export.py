@@ -106,8 +106,9 @@ def describe_agreement(agreement: Agreement) -> str:
 def _test_batches(source: Path | None, pixel_range: PixelRange | None) -> list[Tensor]:
     """The user's images, or drawn ones in a landscape, a portrait and a square shape."""
     if source is None:
-        scenes = np.stack([draw_scene(np.random.default_rng(seed))[0] for seed in range(5)])
-        return list(map(torch.tensor, (scenes[:3], scenes[3:4, :, 50:201], scenes[4:, :180, :180])))
+        drawn = [np.asarray(draw_scene(np.random.default_rng(seed))[0]) for seed in range(5)]
+        scenes = torch.tensor(np.stack(drawn))
+        return [scenes[:3], scenes[3:4, :, 50:201].clone(), scenes[4:, :180, :180].clone()]
     batches = list[Tensor]()
     for path in walk_files(source) if source.is_dir() else [source]:
         if len(batches) == _MAX_CHECKED_IMAGES:

@@ -43,5 +43,5 @@ def robustness_plot(clean: Scores, grid: Grid) -> Image.Image:
         axes.set(title=title.capitalize(), xlabel="Severity")
         axes.grid(alpha=0.3)
         axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.2), ncols=2, fontsize=9)
-    panels[0].set(ylabel="AP50, %", ylim=(0, None))
+    panels[0].set(ylabel="AP50, %", ylim=(0, 1.05 * panels[0].get_ylim()[1]))
     return render(figure)

@@ -1,6 +1,6 @@
 """The report's line charts, as coordinates that the page draws in SVG.
 
-matplotlib's fonts lack end scripts, and it reads `$` in a name as a formula. In our own SVG, names
+matplotlib's fonts lack most scripts, and it reads `$` in a name as a formula. In our own SVG, names
 stay text that the browser renders and shows as tooltips.
 """
 

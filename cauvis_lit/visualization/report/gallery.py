@@ -45,7 +45,7 @@ def make_picture(split: Split, outcomes: Outcomes, classes: Sequence[str], budge
     kinds = np.select(cases, ["correct", "missed", "false"], "misclassified").tolist()
     try:
         image = Image.fromarray(read_image(path))
-    except UserError as error:  # It has gone or changed since it was scored.
+    except UserError as error:  # It was deleted or changed after it was scored.
         return Picture(path.name, Counter(kinds), [], problem=str(error).removeprefix(f"{path}: "))
     corners = (100 * outcomes.boxes / np.tile(image.size, 2)).clip(0, 100)
     xywh = np.hstack([corners[:, :2], (corners[:, 2:] - corners[:, :2]).clip(min=0)])

@@ -16,14 +16,10 @@ class Matrix(NamedTuple):
     """Rows are actual and columns predicted classes: `names`, then all others, then background."""
 
     names: list[str]
-    others: (
-        int  # How many classes share one row and column. With 0, that row and column are absent.
-    )
+    others: int  # How many classes share one row and column. With 0, those are absent.
     counts: np.ndarray
     fractions: np.ndarray  # Each count divided by the sum of its row.
-    mistakes: list[
-        tuple[str, str, int]
-    ]  # The most frequent over all classes: actual, predicted, count.
+    mistakes: list[tuple[str, str, int]]  # The most frequent ones: actual, predicted and count.
 
 
 def main_labels(analyses: Iterable[Analysis], limit: int) -> list[int]:

@@ -12,7 +12,6 @@ _PACKAGE = Path(__file__).parent.parent
 # A wheel has the configs inside the package, and a checkout has them beside it.
 PACKAGED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 _MAX_BASES = 32  # Over all levels, so this limits the depth too.
-_CLASS_KEYS = {"class_path", "init_args", "dict_kwargs"}
 
 
 def find_config(name: str, folder: Path = Path()) -> Path:
@@ -75,12 +74,9 @@ def _merge(old: Any, new: Any, name: str = "") -> Any:
         new = {"class_path": new}
     if not isinstance(new, dict):
         return new
-    if "class_path" in old and "class_path" in new:
-        old = old if _same_class(str(old["class_path"]), str(new["class_path"])) else {}
-    elif _CLASS_KEYS & old.keys() and not _CLASS_KEYS & {str(key).split(".")[0] for key in new}:
-        new = {"init_args": new}
-    elif _CLASS_KEYS & new.keys() and old and not _CLASS_KEYS & old.keys():
-        old = {"init_args": old}
+    if {"class_path", "init_args"} & {*old, *new}:
+        old = {} if _changes_class(old.get("class_path"), new.get("class_path")) else old
+        old, new = _merge({}, _with_init_args(old, name), name), _with_init_args(new, name)
     merged = dict(old)
     for key, value in new.items():
         if not isinstance(key, str) or name == "domains":  # A domain's name can be any text.
@@ -97,9 +93,19 @@ def _merge(old: Any, new: Any, name: str = "") -> Any:
     return merged
 
 
-def _same_class(first: str, second: str) -> bool:
-    """Either can be a class's bare name."""
-    return first == second or first == second.split(".")[-1] or second == first.split(".")[-1]
+def _with_init_args(entry: dict[Any, Any], name: str) -> dict[str, Any]:
+    """Puts `init_args.` before the keys that are arguments of the class."""
+    others = {"class_path", "init_args", "dict_kwargs"}
+    others |= {"interval", "monitor"} if name == "lr_scheduler" else set()
+    return {k if str(k).split(".")[0] in others else f"init_args.{k}": v for k, v in entry.items()}
+
+
+def _changes_class(old: Any, new: Any) -> bool:
+    """Either can be a bare name, such as DINO for cauvis_lit.heads.DINO."""
+    if old is None or new is None:
+        return False
+    short, long = sorted([str(old), str(new)], key=len)
+    return short not in (long, long.rpartition(".")[2])
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -75,6 +75,12 @@ def test_init_args_are_inherited_only_by_the_same_class(text, head):
         ("{callbacks+: A}", "{callbacks+: [B]}", {"callbacks+": ["A", "B"]}),
         ("{callbacks+: A}", "{callbacks: [B]}", {"callbacks": ["B"]}),
         ("{logger: A}", "{logger: {b: 1}}", {"logger": {"class_path": "A", "init_args": {"b": 1}}}),
+        (
+            "{lr_scheduler: A}",
+            "{lr_scheduler: {interval: epoch, b: 1}}",
+            {"lr_scheduler": {"class_path": "A", "interval": "epoch", "init_args": {"b": 1}}},
+        ),
+        ("{a: {b: 1}}", "{a: {class_path: A}}", {"a": {"class_path": "A", "init_args": {"b": 1}}}),
         ("{domains: {a.1: x}}", "{domains: {a.2: z}}", {"domains": {"a.1": "x", "a.2": "z"}}),
     ],
 )

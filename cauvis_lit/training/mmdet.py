@@ -62,6 +62,7 @@ def read_mmdet(path: Path) -> dict[str, Tensor]:
     placeholders: list[Any] = [
         (type("Placeholder", (_InertDict if name.lower().endswith("dict") else _Inert,), {}), name)
         for name in names
+        if name.split(".")[0] not in ("nt", "os", "posix", "sys")  # PyTorch always refuses these.
     ]
     with torch.serialization.safe_globals(placeholders):
         content = load_tensors(path)

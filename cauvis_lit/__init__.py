@@ -8,16 +8,16 @@ if TYPE_CHECKING:
     from cauvis_lit.inference.predictor import Predictor
 
 
-def load(checkpoint: "str | PathLike[str]", *words: str, config: str | None = None) -> "Predictor":
-    """A checkpoint's detector, to call with a path, a PIL image or an RGB array.
+def load(
+    checkpoint: "str | PathLike[str]", *overrides: str, config: str | None = None
+) -> "Predictor":
+    """Load a checkpoint's detector. Call the result with a path, a PIL image or an RGB array.
 
     Args:
-        checkpoint: Its file.
-        words: Settings as on the command line, such as `"--trainer.accelerator=cpu"`.
-        config: Needed only where the checkpoint names classes of your own.
+        checkpoint: A file written by `cauvis-lit fit` or by a Lightning Trainer.
+        overrides: Settings as on the command line, such as `"--trainer.accelerator=cpu"`.
+        config: Needed only if the detector has classes of your own.
     """
-    from cauvis_lit.inference.predictor import (
-        Predictor,  # Only now, so that `--help` comes at once.
-    )
+    from cauvis_lit.inference.predictor import Predictor  # Late, to keep `--help` fast.
 
-    return Predictor.load(checkpoint, words, [config] if config else [])
+    return Predictor.load(checkpoint, overrides, [config] if config else [])

@@ -1,4 +1,4 @@
-"""The program: `cli.main` in a process of its own, whose start and end it may arrange."""
+"""The entry point: runs `cli.main`, and manages the start and the end of the process."""
 
 import atexit
 import os
@@ -7,8 +7,8 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-# A step on a CPU allocates and frees tens of gigabytes. These keep freed memory for the next
-# tensor, in huge pages, and let the scraps that alignment leaves merge with their blocks.
+# A step on a CPU allocates and frees tens of gigabytes. These glibc settings keep freed memory
+# for reuse, in huge pages, and let the small fragments left by alignment merge again.
 _MALLOC = {"mmap_max": 0, "trim_threshold": 2**60, "hugetlb": 1, "mxfast": 0, "tcache_count": 0}
 
 
@@ -23,8 +23,8 @@ def run() -> int:
 
 
 def _tune_allocator() -> None:
-    """glibc reads its settings when a process starts, so this starts the same one again."""
-    on_cpu = not Path("/dev/nvidiactl").exists() or any(w.endswith("cpu") for w in sys.argv)
+    """glibc reads its settings only at start-up, so this restarts the process with them."""
+    on_cpu = not Path("/dev/nvidiactl").exists() or any(arg.endswith("cpu") for arg in sys.argv)
     if on_cpu and platform.libc_ver()[0] == "glibc" and "GLIBC_TUNABLES" not in os.environ:
         tunables = ":".join(f"glibc.malloc.{name}={value}" for name, value in _MALLOC.items())
         command = [sys.executable, *sys.orig_argv[1:]]

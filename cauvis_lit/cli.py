@@ -1,4 +1,4 @@
-"""The command line. Nothing heavy is imported before a command runs, so help comes at once."""
+"""The command line. Nothing heavy is imported before a command runs, so `--help` is instant."""
 
 import argparse
 import gc
@@ -15,7 +15,7 @@ from pathlib import Path
 from types import ModuleType
 
 from cauvis_lit.distributed.signals import watch
-from cauvis_lit.errors import Stopped, UserError
+from cauvis_lit.errors import Stopped, UserError, did_you_mean
 from cauvis_lit.utils.streams import outlive_streams
 
 _SETTING = re.compile(
@@ -23,23 +23,36 @@ _SETTING = re.compile(
     r"(?P<value>=.*)?",
     re.S,
 )
+_GROUP_HELP = re.compile(r"--((?:model|data|speed|trainer)(?:\.[^=]+)?)\.help")
 _HELP = {
     "data": """\
   --data.root DIR                   the data's folder
   --data.domains.NAME DIR           one more domain to score, in any format
+  --data.classes [A,B]              the classes to detect (default: all in the data)
 """,
     "training": """\
-  --trainer.max_epochs N            how long to train; it can be changed when a run resumes
   --data.image_size N               the input's side, a multiple of 16; small objects need more
   --data.batch_size N               images in one optimiser step, over all devices
-  --start_from F                    a checkpoint to start training from, with any classes
+  --data.flip_probability P         how often a training image is mirrored
+  --data.transforms+ NAME           add an albumentations transform, such as Affine
+  --model.lr LR                     the learning rate
+  --model.optimizer NAME            a torch optimiser, such as SGD
+  --model.lr_scheduler NAME         a torch scheduler, such as CosineAnnealingLR
+  --trainer.max_epochs N            how long to train; it can be changed when a run resumes
+  --trainer.max_steps N             stop after this many steps, if that is sooner
+  --trainer.max_time DD:HH:MM:SS    save and stop after this time
+  --trainer.logger NAME             a Lightning logger, besides the run's CSV log
   --trainer.default_root_dir RUN    the run's folder (default: checkpoints/<config or data>)
+  --start_from F                    a checkpoint to start training from, with any classes
+  --seed_everything N               the seed of the weights, the image order and the augmentation
 """,
     "model": """\
   --data.device_batch_size N        the most images in one forward pass (null: what fits)
+  --data.num_workers N              loader processes for each device
   --model.backbone.weights FILE     the ViT's weights, on a machine without the internet
+  --trainer.accelerator A           cpu or cuda (default: a GPU if there is one)
   --trainer.devices N               how many GPUs, or processes on a CPU
-  --trainer.precision P             32-true, bf16-mixed or 16-mixed (default: what suits)
+  --trainer.precision P             32-true, bf16-mixed or 16-mixed (default: by the device)
 """,
 }
 _TOPICS = {
@@ -51,17 +64,12 @@ _TOPICS = {
 
 
 @outlive_streams
-def main(words: Sequence[str] | None = None) -> int:
-    own, overrides = _split(sys.argv[1:] if words is None else words)
-    parser = _parser()
-    arguments, unknown = parser.parse_known_args(own)
-    if unknown:
-        advice = f"`cauvis-lit {arguments.command} --help` lists its options"
-        parser.exit(2, f"error: unrecognized arguments: {' '.join(unknown)}\n{advice}.\n")
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments, overrides = _parse(sys.argv[1:] if argv is None else argv)
     # Lightning's advice on workers, logging and `srun` does not apply to how it is used here.
     warnings.filterwarnings("ignore", module="lightning")
-    warnings.filterwarnings("ignore", module="PIL")  # Its remarks on metadata name no file.
-    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # Nor does DDP's on unused weights.
+    warnings.filterwarnings("ignore", module="PIL")  # Its warnings on metadata name no file.
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # Hides DDP's note on unused weights.
     try:
         with watch.watching():
             command = f"cauvis_lit.commands.{arguments.command.replace('-', '_')}"
@@ -83,7 +91,7 @@ def main(words: Sequence[str] | None = None) -> int:
 
 
 def _import_quickly(name: str) -> ModuleType:
-    """The libraries' objects stay for good, and searching them for garbage takes seconds."""
+    """The libraries' objects are permanent, and scanning them for garbage takes seconds."""
     gc.disable()
     try:
         return importlib.import_module(name)
@@ -94,7 +102,7 @@ def _import_quickly(name: str) -> ModuleType:
 
 def _explain(error: Exception, debug: bool) -> str:
     if isinstance(error, UserError):
-        # A loader's worker hands its error over with a traceback in front.
+        # torch puts a traceback in front of the message of a DataLoader worker's error.
         return str(error).rpartition("errors.UserError: ")[2].strip()
     lines = ["".join(traceback.format_exception_only(error)).strip()]
     if (torch := sys.modules.get("torch")) and isinstance(error, torch.OutOfMemoryError):
@@ -105,17 +113,34 @@ def _explain(error: Exception, debug: bool) -> str:
     return "\n".join(lines if debug else [*lines, "Add --debug for the traceback."])
 
 
-def _split(words: Sequence[str]) -> tuple[list[str], list[str]]:
-    """The command's own words, and those that set keys of the config."""
-    own, overrides, rest = [], [], iter(words)
-    for word in rest:
-        if not (setting := _SETTING.fullmatch(word)):
-            own.append(word)
+def _parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
+    """The command's own arguments, and the overrides of config keys."""
+    own, overrides, groups, rest = [], [], [], iter(argv)
+    for argument in rest:
+        if group := _GROUP_HELP.fullmatch(argument):
+            groups.append(group[1])
+        elif not (setting := _SETTING.fullmatch(argument)):
+            own.append(argument)
         elif setting["value"] or (value := next(rest, None)) is None:
-            overrides.append(word)
+            overrides.append(argument)
         else:
-            overrides.append(f"{word}={value}")
-    return own, overrides
+            overrides.append(f"{argument}={value}")
+    if groups:  # The command's required arguments do not matter then.
+        parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+        parser.add_argument("-c", "--config", action="append")
+        parser.set_defaults(command="help", group=groups[0], debug="--debug" in own)
+        return parser.parse_known_args(own)[0], overrides
+    parser = _parser()
+    arguments, unknown = parser.parse_known_args(own)
+    if unknown:
+        options = [*vars(arguments), *re.findall(r"--([\w.]+)", "".join(_HELP.values()))]
+        name = unknown[0].lstrip("-").partition("=")[0]
+        suggestion = did_you_mean(name, options).replace("mean ", "mean --")
+        advice = f"`cauvis-lit {arguments.command} --help` lists its options."
+        parser.exit(
+            2, f"error: unrecognized arguments: {' '.join(unknown)}{suggestion}\n{advice}\n"
+        )
+    return arguments, overrides
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -132,9 +157,10 @@ def _parser() -> argparse.ArgumentParser:
             name,
             help=summary,
             description=f"{summary[0].upper()}{summary[1:]}.",
-            epilog="Any key of a config can follow, and wins over the config. For example:\n"
+            epilog="Any key of a config can follow, and overrides the config. The usual ones:\n"
             + "".join(_HELP[topic] for topic in _TOPICS.get(name, ["model"]))
-            + "`cauvis-lit fit --print_config` lists them all.",
+            + "\n--data.help, --model.help, --model.head.help, --speed.help and --trainer.help\n"
+            "explain the rest. `cauvis-lit fit --print_config` prints every value.",
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,
         )
@@ -206,7 +232,7 @@ def _parser() -> argparse.ArgumentParser:
     sub = command("inspect", "draw what the adapter does to an image", False)
     path(sub, "--ckpt_path", "F", "the checkpoint", required=True)
     path(sub, "--source", "IMAGE", "the image", required=True)
-    path(sub, "--out", "DIR", "for the pictures and figures", required=True)
+    path(sub, "--out", "DIR", "for the pictures and statistics", required=True)
 
     sub = command("import-mmdet", "convert the authors' MMDetection checkpoint", True)
     path(sub, "file", "FILE", "their checkpoint")

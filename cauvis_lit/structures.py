@@ -73,6 +73,7 @@ class Step(NamedTuple):
     epoch: int
     idle: bool = False  # An epoch's short last step left this device only a stand-in image.
     total_steps: int | None = None  # The length of the run, which the learning rate follows.
+    steps_per_epoch: int | None = None
 
 
 class Inputs(NamedTuple):

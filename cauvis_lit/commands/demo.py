@@ -3,7 +3,6 @@
 from argparse import Namespace
 from pathlib import Path
 
-from cauvis_lit.commands.fit import fit
 from cauvis_lit.commands.predict import Prediction
 from cauvis_lit.data.synthetic import write_shapes
 from cauvis_lit.distributed.collectives import alone
@@ -11,7 +10,7 @@ from cauvis_lit.distributed.launch import lone_fabric
 from cauvis_lit.inference.predictor import Predictor
 from cauvis_lit.training.checkpoint import Checkpoint
 from cauvis_lit.training.config_files import PACKAGED
-from cauvis_lit.training.run import Run
+from cauvis_lit.training.fit import fit
 from cauvis_lit.training.settings import Settings
 from cauvis_lit.utils.console import err
 from cauvis_lit.utils.files import make_writable_folder
@@ -27,17 +26,15 @@ def run(arguments: Namespace, overrides: list[str]) -> None:
         make_writable_folder(_FOLDER)
         write_shapes(_FOLDER / ".data.partial")
         (_FOLDER / ".data.partial").rename(_FOLDER / "data")
-    if not fit(settings):
+    result = fit(settings)
+    if not result.is_global_zero:
         return
-    with alone():  # The first rank draws by itself.
+    with alone():  # Rank 0 draws alone.
         images = {
             path.name: path
             for split in settings.data().domains.values()
             for path in map(split.path, range(min(_PICTURES, len(split))))
         }
-        best, fabric = (
-            Checkpoint.read(Run.of(settings).best),
-            lone_fabric(settings.trainer_arguments()),
-        )
+        best, fabric = Checkpoint.read(result.run.best), lone_fabric(settings.trainer_arguments())
         predictor = Predictor(best, settings, fabric)
         Prediction(predictor, fabric, settings, _FOLDER / "detections").run(images)

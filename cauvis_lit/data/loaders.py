@@ -1,4 +1,4 @@
-"""Loading planned images as batches."""
+"""Datasets that turn lists of image indices into batches, and their DataLoader."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 from cauvis_lit.data.images import read_image, read_pixels
 from cauvis_lit.data.mosaic import Mosaics
 from cauvis_lit.data.pixel_range import PixelRange, find_range
-from cauvis_lit.data.sampler import Share, derive_seed
+from cauvis_lit.data.sampler import RankSampler, Share, derive_seed
 from cauvis_lit.data.split import Split
 from cauvis_lit.data.transforms import Pipeline
 from cauvis_lit.data.workers import start_worker, worker_context
@@ -25,18 +25,25 @@ _MEASURED_IMAGES = 64
 class TrainingSteps(Dataset[Step]):
     """Each sample's randomness comes from the run's seed, the epoch and the image's index."""
 
-    total_steps: int | None = None
-
-    def __init__(self, split: Split, pipeline: Pipeline, seed: int, mosaic: float = 0.0) -> None:
+    def __init__(
+        self,
+        split: Split,
+        pipeline: Pipeline,
+        seed: int,
+        mosaic: float = 0.0,
+        total_steps: int | None = None,
+        steps_per_epoch: int | None = None,
+    ) -> None:
+        self.run_length = total_steps, steps_per_epoch
         self.split, self.pipeline, self.seed, self.mosaic = split, pipeline, seed, mosaic
         self.mosaics = Mosaics(split, pipeline) if mosaic else None
 
     def __getitem__(self, share: Share) -> Step:
         batches = [self._batch(indices, share.epoch) for indices in share.batches]
         for batch, indices in zip(batches, share.batches, strict=True):
-            if share.apart and len(indices) > 1:
+            if share.seed_each_image and len(indices) > 1:
                 batch.targets.seeds = [derive_seed(self.seed, share.epoch, i, 1) for i in indices]
-        return Step(batches, share.epoch, share.idle, self.total_steps)
+        return Step(batches, share.epoch, share.idle, *self.run_length)
 
     def _batch(self, indices: list[int], epoch: int) -> TrainingBatch:
         samples = [self._sample(index, derive_seed(self.seed, epoch, index)) for index in indices]
@@ -46,7 +53,7 @@ class TrainingSteps(Dataset[Step]):
         return TrainingBatch(pixels, Targets.pad(labels, boxes), seed, extents)
 
     def _sample(self, index: int, seed: int) -> tuple[Tensor, Tensor, Tensor]:
-        random = np.random.default_rng([seed, 2])  # Not a stream of the pipeline's.
+        random = np.random.default_rng([seed, 2])  # The pipeline uses other streams.
         if self.mosaics and random.random() < self.mosaic:
             return self.pipeline.augment(*self.mosaics.draw(random), seed)
         truth = self.split.boxes_of(index)
@@ -65,20 +72,20 @@ class ImageBatches(Dataset[ImageBatch]):
 
 
 def measure_range(split: Split) -> PixelRange | None:
-    """The range of a sensor's values, in images from all over the split. A JPEG has none."""
+    """The range of pixel values in a sample of the split's images, unless they are all 8-bit."""
     paths = [path for path in map(split.path, range(len(split))) if path.suffix.lower() != ".jpg"]
     chosen = np.random.default_rng(0).permutation(len(paths))[:_MEASURED_IMAGES]
     return find_range(read_pixels(paths[index]) for index in chosen)
 
 
 def make_loader(
-    dataset: Dataset[Any], plan: Sequence[Any], workers: int, device: torch.device
+    dataset: Dataset[Any], plan: Sequence[Any] | RankSampler, workers: int, device: torch.device
 ) -> DataLoader[Any]:
     """Loads `dataset[item]` for each item of the plan."""
     return DataLoader(
         dataset,
         batch_size=None,
-        sampler=plan,
+        sampler=plan if isinstance(plan, RankSampler) else RankSampler(len(plan), plan.__iter__),
         num_workers=workers,
         collate_fn=_unchanged,
         pin_memory=device.type == "cuda",
@@ -88,7 +95,7 @@ def make_loader(
 
 
 def default_workers(device: torch.device, ranks_on_node: int) -> int:
-    """Enough to feed a GPU. A model on the CPU is slow enough to need few, and wants the cores."""
+    """Enough to feed a GPU. A model on the CPU needs few workers, and needs the cores itself."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     share = (cores or 1) // ranks_on_node
     if os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1":  # Each task may have cores of its own.

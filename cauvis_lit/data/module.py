@@ -1,7 +1,7 @@
 """The LightningDataModule."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,59 +10,63 @@ import lightning
 from lightning.pytorch.trainer.states import TrainerFn
 from torch.utils.data import DataLoader, Dataset
 
+from cauvis_lit.data.checks.holdout import SeenImages
 from cauvis_lit.data.class_names import normalise
 from cauvis_lit.data.formats.any_format import AnyFormat
-from cauvis_lit.data.loaders import ImageBatches, TrainingSteps, default_workers, make_loader
+from cauvis_lit.data.loaders import (
+    ImageBatches,
+    TrainingSteps,
+    default_workers,
+    make_loader,
+    measure_range,
+)
 from cauvis_lit.data.mirroring import choose_flip_probability
-from cauvis_lit.data.sampler import EpochPlan, Share, deal_batches, run_length, share_of
+from cauvis_lit.data.pixel_range import PixelRange
+from cauvis_lit.data.sampler import RankSampler, Share, StepPlan, deal_batches, run_length, share_of
 from cauvis_lit.data.split import Reader, Split
 from cauvis_lit.data.transforms import Pipeline
 from cauvis_lit.errors import UserError, require_fraction, require_not_negative, require_positive
 
 _Runner = lightning.Trainer | lightning.Fabric
-# With fewer types, the parser would put the whole list in the place of an item such as 1.5.
+# With fewer types, jsonargparse would replace an item such as 1.5 with the whole list.
 _Names = list[str | int | float | bool | None] | str
 
 
 class DetectionData(lightning.LightningDataModule):
     """One training split, and a validation split for each domain.
 
-    A training batch, as Lightning counts them, is one optimiser step. The Trainer must leave the
-    samplers alone and ask for a new training loader each epoch; see `build_trainer`.
+    One training batch, as Lightning counts them, is one optimiser step. Its images and their
+    augmentation depend only on the seed and the step's number.
 
     Args:
         root: The data's folder.
-        reader: The data's format.
+        reader: Reads the data's format.
         classes: The class names, in the order of the model's outputs. By default, the data's.
         image_size: Images are stretched to a square of this side, unless `longest_side` is set.
-        batch_size: The images of one optimiser step, over all devices.
-        device_batch_size: The most images in one forward pass. By default, as many as fit a GPU's
-            free memory, and 1 on a CPU; each image then trains as it would alone.
-        flip_probability: How often a training image is mirrored. By default 0.5, or 0 if the name
-            of a class tells left from right.
+        batch_size: The images in one optimiser step, over all devices.
+        device_batch_size: The most images in one forward pass. By default, `fit` takes as many as
+            fit in a GPU's free memory, and 1 on a CPU; the result then does not depend on it.
+        flip_probability: The probability of mirroring a training image. By default 0.5, or 0 if a
+            class name tells left from right.
         published_min_size: `ap50_published` ignores boxes with a side under this many pixels.
         num_workers: Loader processes for each device. By default, what suits the machine.
         seed: Fixes the order of the images and their augmentation.
-        longest_side: If set, images keep their aspect and batches are padded. The shorter side
-            becomes `image_size`, or less where the longer one would exceed this.
+        longest_side: If set, images keep their aspect ratio and batches are padded. The shorter
+            side becomes `image_size`, or less if the longer side would exceed this.
         multi_scale: DETR's augmentation. Half of the training images are cropped, and with
             `longest_side` the shorter side is drawn from 0.6 to 1 times `image_size`.
-        domains: Further domains to score: each one's name and the folder of its export.
-        photometric: How often a training image gets other light, contrast, blur and noise.
-        mosaic: How often a training image gives way to four windows onto others, around boxes
-            that favour rare classes.
+        domains: More domains to score, as a mapping from a name to the folder of an export.
+        photometric: The probability of changing an image's lighting, contrast, blur and noise.
+        mosaic: The probability of replacing a training image with a mosaic of four crops, which
+            favour rare classes.
         pixel_range: The values that become black and white in images that are not 8-bit. By
-            default, `fit` finds them in the training images, and the checkpoint keeps them.
+            default they are measured on the training images, and checkpoints keep them.
+        transforms: albumentations transforms, each by `class_path`. They run on every training
+            image before it is resized, and geometric ones move the boxes too.
+        limits: `max_epochs` and `max_steps`, for a loop that has no Trainer to ask.
     """
 
     trainer: lightning.Trainer
-    scoring_due = False
-    """Whether the run resumes between an epoch's last step and its validation. The loader then
-    gives one step without images, which takes Lightning to the end of that epoch."""
-    max_epochs: int | None = None
-    max_steps = -1
-    """The run's limits, for a runner that lacks them: Fabric has neither, and `fit`'s Trainer has
-    no `max_steps`."""
 
     def __init__(
         self,
@@ -82,6 +86,8 @@ class DetectionData(lightning.LightningDataModule):
         photometric: float = 0.0,
         mosaic: float = 0.0,
         pixel_range: tuple[float, float] | None = None,
+        transforms: Sequence[Callable[[], Any]] = (),
+        limits: tuple[int, int] = (-1, -1),
     ) -> None:
         super().__init__()
         require_positive("data", image_size=image_size, batch_size=batch_size)
@@ -99,10 +105,14 @@ class DetectionData(lightning.LightningDataModule):
         self._classes = None if classes is None else _class_list(classes)
         self.root, self.reader = Path(root).expanduser() if root else None, reader
         self.added = {name: Path(folder).expanduser() for name, folder in (domains or {}).items()}
-        self.image_size, self.mosaic = image_size, mosaic
-        self.flip_probability = flip_probability  # The pipeline gets it once the classes are known.
-        self.pipeline = Pipeline(image_size, 0.0, longest_side, multi_scale, photometric)
-        self.pipeline.pixel_range = pixel_range
+        self.image_size, self.limits = image_size, limits
+        self.flip_probability, self.multi_scale = flip_probability, multi_scale
+        self.photometric, self.mosaic, self.transforms = photometric, mosaic, transforms
+        self.pipeline = Pipeline(image_size, longest_side=longest_side, pixel_range=pixel_range)
+        """Resizes and batches images for inference."""
+        self._has_pixel_range = pixel_range is not None
+        self.seen_before = SeenImages()
+        """The images that the weights of `start_from` were trained on."""
         self.batch_size, self.device_batch_size = batch_size, device_batch_size
         self.published_min_size, self.num_workers, self.seed = published_min_size, num_workers, seed
 
@@ -112,7 +122,7 @@ class DetectionData(lightning.LightningDataModule):
 
     @cached_property
     def classes(self) -> list[str]:
-        """Where neither they nor the data are given, one stands in, so a model can be timed."""
+        """Without names or data there is one placeholder class, so that a model can be timed."""
         if self._classes:
             return self._classes
         return self.reader.class_names(self.opened_root()) if self.at_hand else ["object"]
@@ -122,7 +132,6 @@ class DetectionData(lightning.LightningDataModule):
         split = self.reader.read_training(self.opened_root(), self.classes)
         if split.truth.difficult.all():
             raise UserError(f"{split.folder}: the training images have no boxes to learn from")
-        self.pipeline.flip.p = choose_flip_probability(self.flip_probability, self.classes)
         return split
 
     @cached_property
@@ -161,18 +170,27 @@ class DetectionData(lightning.LightningDataModule):
         self.reader.find_splits(self.root, list(self.added.values()))
         return self.root
 
+    def set_pixel_range(self, pixel_range: PixelRange | None) -> None:
+        """Use this range, and do not measure one. None means that the images are 8-bit."""
+        self.pipeline.pixel_range, self._has_pixel_range = pixel_range, True
+
+    def setup(self, stage: str) -> None:
+        if stage == "fit" and not self._has_pixel_range:
+            self.set_pixel_range(measure_range(self.training_split))
+
     @property
     def steps_over_all_images(self) -> int:
         return math.ceil(len(self.training_split) / self.batch_size)
 
-    def steps_per_epoch(self, runner: _Runner) -> int:
-        steps, limit = self.steps_over_all_images, getattr(runner, "limit_train_batches", None)
-        return min(steps, limit) if isinstance(limit, int) else steps
+    def steps_per_epoch(self, runner: _Runner | None) -> int:
+        steps, limit = self.steps_over_all_images, getattr(runner, "limit_train_batches", 1.0)
+        return min(steps, limit) if isinstance(limit, int) else int(steps * limit)
 
-    def total_steps(self, runner: _Runner) -> int:
+    def total_steps(self, runner: _Runner | None) -> int:
         """The optimiser steps of the whole run, or 0 if it has no limit."""
-        epochs = getattr(runner, "max_epochs", self.max_epochs) or 0
-        steps = max(self.max_steps, getattr(runner, "max_steps", -1))
+        epochs, steps = self.limits
+        if isinstance(runner, lightning.Trainer):
+            epochs, steps = runner.max_epochs or -1, runner.max_steps
         return run_length(epochs, steps, self.steps_per_epoch(runner))
 
     def pass_size(self, runner: _Runner) -> int:
@@ -181,53 +199,44 @@ class DetectionData(lightning.LightningDataModule):
         return max(1, min(self.device_batch_size, share.stop - share.start))
 
     def check_validation_limit(self, trainer: lightning.Trainer) -> None:
-        """Lightning would refuse this only when it gets there, perhaps after all the training."""
+        """Lightning would refuse this only at the domain's first validation, after training."""
         limit, ranks = trainer.limit_val_batches, trainer.num_devices * trainer.num_nodes
         for name, split in self.domains.items():
             if 0 < limit * len(deal_batches(len(split), self.device_batch_size, 0, ranks)) < 1:
                 raise UserError(f"trainer.limit_val_batches: {limit} of {name} is not one batch")
 
-    def epoch_loader(
-        self, epoch: int, runner: _Runner, steps: range | None = None
-    ) -> DataLoader[Any]:
-        """This rank's share of an epoch's optimiser steps: of all, or of the given ones."""
-        plan = EpochPlan(
-            len(self.training_split),
-            self.seed,
-            epoch,
-            range(self.steps_over_all_images) if steps is None else steps,
-            self.batch_size,
-            self.device_batch_size,
-            runner.global_rank,
-            runner.world_size,
-            apart=self.automatic_passes,
-        )
-        return self.loader(self._steps(runner), plan, runner)
-
     def train_dataloader(self) -> DataLoader[Any]:
-        """The steps that remain of the epoch, so that a resumed run goes on where it stopped."""
+        """Each pass starts at the Trainer's `global_step`, so a resumed run repeats no image."""
         trainer = self.trainer
-        steps, epoch = self.steps_per_epoch(trainer), trainer.current_epoch
-        if self.scoring_due:
-            return self.loader(self._steps(trainer), [Share([], epoch, idle=True)], trainer)
-        return self.epoch_loader(epoch, trainer, range(trainer.global_step - epoch * steps, steps))
+        plan, steps = self._plan(trainer), self.steps_per_epoch(trainer)
+
+        def rest_of_epoch() -> list[Share]:
+            epoch, done = divmod(trainer.global_step, max(1, steps))
+            return plan.epoch(epoch)[done:steps]
+
+        sampler = RankSampler(self.steps_over_all_images, rest_of_epoch)
+        return self.loader(self.training_steps(trainer), sampler, trainer)
 
     def val_dataloader(self) -> list[DataLoader[Any]]:
-        """A loader for each domain; during training, for the source domain alone."""
-        splits, trainer = list(self.domains.values()), self.trainer
-        return [
-            self.loader(
-                ImageBatches(split.path, self.pipeline),
-                deal_batches(
-                    len(split), self.device_batch_size, trainer.global_rank, trainer.world_size
-                ),
-                trainer,
-            )
-            for split in (splits[:1] if trainer.state.fn == TrainerFn.FITTING else splits)
-        ]
+        """A loader for each domain. During training, only the source domain is validated."""
+        loaders = self.predict_dataloader()
+        return loaders[:1] if self.trainer.state.fn == TrainerFn.FITTING else loaders
+
+    def predict_dataloader(self) -> list[DataLoader[Any]]:
+        """A loader for each domain."""
+        trainer, loaders = self.trainer, []
+        for split in self.domains.values():
+            ranks = trainer.global_rank, trainer.world_size
+            batches = deal_batches(len(split), self.device_batch_size, *ranks)
+            loaders.append(self.loader(ImageBatches(split.path, self.pipeline), batches, trainer))
+        return loaders
+
+    def epoch_loader(self, epoch: int, fabric: lightning.Fabric) -> DataLoader[Any]:
+        """For your own loop: this rank's share of each optimiser step of the epoch."""
+        return self.loader(self.training_steps(fabric), self._plan(fabric).epoch(epoch), fabric)
 
     def loader(
-        self, dataset: Dataset[Any], plan: Sequence[Any], runner: _Runner
+        self, dataset: Dataset[Any], plan: Sequence[Any] | RankSampler, runner: _Runner
     ) -> DataLoader[Any]:
         device, workers = runner.strategy.root_device, self.num_workers
         if workers is None:
@@ -235,10 +244,31 @@ class DetectionData(lightning.LightningDataModule):
             workers = default_workers(device, ranks_on_node) if len(plan) > 1 else 0
         return make_loader(dataset, plan, workers, device)
 
-    def _steps(self, runner: _Runner) -> TrainingSteps:
-        steps = TrainingSteps(self.training_split, self.pipeline, self.seed, self.mosaic)
-        steps.total_steps = self.total_steps(runner)
-        return steps
+    def training_steps(self, runner: _Runner | None = None) -> TrainingSteps:
+        """The dataset that loads and augments the images of a step."""
+        self.setup("fit")
+        pipeline = Pipeline(
+            self.image_size,
+            choose_flip_probability(self.flip_probability, self.classes),
+            self.pipeline.longest_side,
+            self.multi_scale,
+            self.photometric,
+            [build() for build in self.transforms],
+            self.pipeline.pixel_range,
+        )
+        length = self.total_steps(runner), self.steps_per_epoch(runner)
+        return TrainingSteps(self.training_split, pipeline, self.seed, self.mosaic, *length)
+
+    def _plan(self, runner: _Runner) -> StepPlan:
+        return StepPlan(
+            len(self.training_split),
+            self.seed,
+            self.batch_size,
+            self.device_batch_size,
+            runner.global_rank,
+            runner.world_size,
+            seed_each_image=self.automatic_passes,
+        )
 
 
 def _class_list(given: _Names) -> list[str]:

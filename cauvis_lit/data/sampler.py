@@ -1,68 +1,79 @@
-"""Which images each device gets, and when. Nothing here depends on an earlier draw."""
+"""Which images each rank gets in each step. No choice depends on an earlier random draw."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import cycle, islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from torch.utils.data import DistributedSampler
 
 
 class Share(NamedTuple):
-    """The images that one device takes in one optimiser step."""
+    """The images that one rank takes in one optimiser step."""
 
     batches: list[list[int]]
     epoch: int
-    idle: bool
-    apart: bool = False  # Whether each image trains as it would in a forward pass of its own.
+    idle: bool  # The step has no image for this rank, which runs a placeholder with zero weight.
+    seed_each_image: bool = False  # Makes the result independent of the images in a forward pass.
 
 
-class EpochPlan(Sequence[Share]):
-    """One device's shares of the given steps of an epoch.
+@dataclass(frozen=True)
+class StepPlan:
+    """Divides the training images into steps, and each step among the ranks.
 
-    A step holds the same images on any number of devices, and an epoch holds each image once.
+    A step holds the same images on any number of ranks, and an epoch holds each image once.
     """
 
-    def __init__(
-        self,
-        images: int,
-        seed: int,
-        epoch: int,
-        steps: range,
-        batch_size: int,
-        device_batch_size: int,
-        rank: int,
-        ranks: int,
-        apart: bool = False,
-    ) -> None:
-        self.order = np.random.default_rng([seed, epoch]).permutation(images)
-        self.epoch, self.steps, self.apart = epoch, steps, apart
-        self.batch_size, self.device_batch_size = batch_size, device_batch_size
-        self.share = share_of(batch_size, rank, ranks)
+    images: int
+    seed: int
+    batch_size: int
+    device_batch_size: int
+    rank: int
+    ranks: int
+    seed_each_image: bool = False
 
-    def __len__(self) -> int:
-        return len(self.steps)
+    def epoch(self, epoch: int) -> list[Share]:
+        """This rank's share of each step of the epoch."""
+        order = np.random.default_rng([self.seed, epoch]).permutation(self.images).tolist()
+        shares, part = [], share_of(self.batch_size, self.rank, self.ranks)
+        for step in cut(order, self.batch_size):
+            # Every rank must join each step's gradient all-reduce, if only with zeros.
+            batches = cut(step[part] or step[:1], self.device_batch_size)
+            shares.append(Share(batches, epoch, not step[part], self.seed_each_image))
+        return shares
 
-    def __getitem__(self, index: int) -> Share:  # type: ignore[override]
-        step = self.order[self.steps[index] * self.batch_size :][: self.batch_size].tolist()
-        mine = step[self.share]
-        # Every device must join each step's exchange of gradients, if only with zeros.
-        batches = cut(mine or step[:1], self.device_batch_size)
-        return Share(batches, self.epoch, not mine, self.apart)
+
+class RankSampler(DistributedSampler[Any]):
+    """Yields items that are already this rank's own.
+
+    It is a `DistributedSampler` so that Lightning does not divide them among the ranks again.
+
+    Args:
+        length: The number of items in a whole pass.
+        items: Called at the start of each pass.
+    """
+
+    def __init__(self, length: int, items: Callable[[], Iterable[Any]]) -> None:
+        self.num_samples, self.items, self.shuffle = length, items, False
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.items())
 
 
 def run_length(max_epochs: int, max_steps: int, steps_per_epoch: int) -> int:
-    """The steps until the first limit is reached. As in Lightning, -1 sets no limit."""
+    """The steps until the first limit is reached, or 0. As in Lightning, -1 means no limit."""
     return min((n for n in (max_epochs * steps_per_epoch, max_steps) if n > 0), default=0)
 
 
 def share_of(batch_size: int, rank: int, ranks: int) -> slice:
-    """A rank's images in a step. Where they don't divide evenly, the first ranks take one more."""
+    """A rank's images in a step. If they don't divide evenly, the first ranks take one more."""
     each, left_over = divmod(batch_size, ranks)
     return slice(*(n * each + min(n, left_over) for n in (rank, rank + 1)))
 
 
 def idle_devices(batch_size: int, ranks: int) -> str | None:
-    """What to say if some devices have less to do than others."""
+    """A warning if some devices get fewer images than others."""
     each, busy = divmod(batch_size, ranks)
     if not busy:
         return None
@@ -75,9 +86,9 @@ def idle_devices(batch_size: int, ranks: int) -> str | None:
 
 
 def deal_batches(images: int, batch_size: int, rank: int, ranks: int) -> list[list[int]]:
-    """One device's batches for inference. They are the same batches on any number of devices.
+    """One rank's batches for inference. The batches are the same on any number of ranks.
 
-    Batches are repeated until all devices have equally many, so results are merged by index.
+    Some batches are repeated so that all ranks have equally many. Merge the results by index.
     """
     batches = cut(list(range(images)), batch_size)
     return list(islice(cycle(batches), rank, len(batches) + -len(batches) % ranks, ranks))
@@ -87,5 +98,5 @@ def derive_seed(*parts: int) -> int:
     return int(np.random.SeedSequence(parts).generate_state(1)[0])
 
 
-def cut(items: list[int], size: int) -> list[list[int]]:
-    return [items[start : start + size] for start in range(0, len(items), size)]
+def cut(items: Sequence[int], size: int) -> list[list[int]]:
+    return [list(items[start : start + size]) for start in range(0, len(items), size)]

@@ -1,8 +1,8 @@
-"""Resizing and augmentation. No other module knows of albumentations."""
+"""Resizing and augmentation. Only this module imports albumentations."""
 
 import os
+import random
 from collections.abc import Sequence
-from random import Random
 from typing import Any
 
 import cv2
@@ -12,10 +12,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from torchvision.ops import box_convert
 
+from cauvis_lit.errors import UserError, full_message
 from cauvis_lit.structures import Inputs
 
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # Otherwise the import asks the network for updates.
 import albumentations
+
+TRANSFORM_TYPES = albumentations.BasicTransform, albumentations.BaseCompose
 
 _SHORTER_SIDES = range(480, 801, 32)  # DETR's, for an image size of 800.
 
@@ -26,9 +29,6 @@ class Pipeline:
     See `DetectionData` for the arguments.
     """
 
-    pixel_range: tuple[float, float] | None = None
-    """What `read_image` is given for this pipeline's images."""
-
     def __init__(
         self,
         size: int,
@@ -36,15 +36,16 @@ class Pipeline:
         longest_side: int | None = None,
         multi_scale: bool = False,
         photometric: float = 0.0,
+        transforms: Sequence[Any] = (),
+        pixel_range: tuple[float, float] | None = None,
     ) -> None:
+        self.pixel_range = pixel_range  # For `read_image`.
         self.size, self.longest_side, self.multi_scale = size, longest_side, multi_scale
         self._resize = albumentations.Resize(size, size, interpolation=cv2.INTER_LINEAR)
-        self.flip = albumentations.HorizontalFlip(p=flip_probability)
-        steps = [self._resize, self.flip]
-        self._augment = albumentations.Compose(
-            [*steps, _photometric(photometric)] if photometric else steps,
-            bbox_params=albumentations.BboxParams("albumentations", label_fields=["labels"]),
-        )
+        self._flip = albumentations.HorizontalFlip(p=flip_probability)
+        lighting = [_photometric(photometric)] if photometric else []
+        self._built_in = _with_boxes([self._resize, self._flip, *lighting])
+        self._custom = _with_boxes(transforms) if transforms else None
 
     def batch(self, images: Sequence[np.ndarray]) -> Inputs:
         """RGB images [H, W, 3] of any sizes, as the arguments of `Detector.detect`."""
@@ -61,7 +62,7 @@ class Pipeline:
         return torch.stack(padded), extents
 
     def resize(self, image: np.ndarray) -> Tensor:
-        """An image [H, W, 3] as bytes [3, h, w]."""
+        """An image [H, W, 3] as a uint8 tensor [3, h, w]."""
         height, width = self.resized_shape(*image.shape[:2])
         return _channels_first(cv2.resize(image, (width, height), interpolation=cv2.INTER_LINEAR))
 
@@ -81,24 +82,25 @@ class Pipeline:
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The image, its boxes (from xyxy pixels to normalised cxcywh) and their labels.
 
-        Boxes are cut to the image, and dropped if that leaves nothing: albumentations would raise.
+        Boxes are clipped to the image, and dropped if nothing is left: albumentations would raise.
         """
         size = self.size
         if self.multi_scale:
-            random = np.random.default_rng([seed, 1])  # Not the stream that albumentations gets.
-            size = max(1, size * int(random.choice(_SHORTER_SIDES)) // _SHORTER_SIDES[-1])
-            if random.random() < 0.5:
-                image, boxes = _crop(image, boxes, random)
+            generator = np.random.default_rng([seed, 1])  # albumentations gets other streams.
+            size = max(1, size * int(generator.choice(_SHORTER_SIDES)) // _SHORTER_SIDES[-1])
+            if generator.random() < 0.5:
+                image, boxes = _crop(image, boxes, generator)
         height, width = image.shape[:2]
-        self._resize.height, self._resize.width = self.resized_shape(height, width, size)
         boxes = (boxes / np.array([width, height, width, height], np.float32)).clip(0, 1)
         kept = (boxes[:, 2:] > boxes[:, :2]).all(1)
-        # `Compose.set_random_seed` would give every transform the same draws, so they share one
-        # stream. The flip has its own, and so does not depend on which others there are.
-        shared = np.random.default_rng([seed, 3])
-        self._augment.set_random_state(shared, Random(shared.bytes(16)))
-        self.flip.set_random_seed(seed)
-        result = self._augment(image=image, bboxes=boxes[kept], labels=labels[kept])
+        sample = {"image": image, "bboxes": boxes[kept], "labels": labels[kept]}
+        if self._custom:
+            sample = _apply_custom(self._custom, sample, seed)
+        height, width = sample["image"].shape[:2]
+        self._resize.height, self._resize.width = self.resized_shape(height, width, size)
+        _seed(self._built_in, [seed, 3])
+        self._flip.set_random_seed(seed)  # So that flips do not depend on the other transforms.
+        result = self._built_in(**sample)
         corners = torch.tensor(result["bboxes"], dtype=torch.float32).reshape(-1, 4)
         return (
             _channels_first(result["image"]),
@@ -107,12 +109,44 @@ class Pipeline:
         )
 
 
+def _with_boxes(transforms: Sequence[Any]) -> Any:
+    box_format = albumentations.BboxParams("albumentations", label_fields=["labels"])
+    return albumentations.Compose(list(transforms), bbox_params=box_format)
+
+
+def _seed(transforms: Any, seed: list[int]) -> None:
+    """Give the transforms one shared stream. `set_random_seed` would give all the same draws."""
+    generator = np.random.default_rng(seed)
+    transforms.set_random_state(generator, random.Random(generator.bytes(16)))
+
+
+def _apply_custom(transforms: Any, sample: dict[str, Any], seed: int) -> dict[str, Any]:
+    _seed(transforms, [seed, 4])
+    # A user's own transform may draw from the global generators.
+    random.seed(seed + 1)
+    np.random.seed(np.random.SeedSequence([seed, 5]).generate_state(1))
+    torch.default_generator.manual_seed(seed)
+    try:
+        sample = transforms(**sample)
+    except Exception as error:  # The user's transforms can raise anything.
+        height, width = sample["image"].shape[:2]
+        cause = f"{type(error).__name__} on a {width} × {height} image: {full_message(error)}"
+        raise UserError(f"data.transforms: {cause}") from error
+    image = sample["image"]
+    if not (isinstance(image, np.ndarray) and image.dtype == np.uint8 and image.shape[2:] == (3,)):
+        raise UserError(
+            "data.transforms must give uint8 RGB arrays. Leave out Normalize, ToFloat and "
+            "ToTensorV2: the detector normalises its input itself."
+        )
+    return sample
+
+
 def _photometric(probability: float) -> Any:
-    """Other light, haze, blur and noise. None of it is drawn from an image of another domain."""
+    """Changes of lighting, haze, blur and noise. None is taken from another domain's images."""
     a = albumentations
     return a.Compose(
         [
-            # Together these must not hide an object whose box stays.
+            # Even together, these must leave every labelled object visible.
             a.RandomGamma((60, 180), p=0.5),
             a.ColorJitter((0.5, 1.3), (0.4, 1.2), (0.2, 1.5), (-0.04, 0.04), p=1),
             a.PlasmaBrightnessContrast((-0.2, 0.3), (-0.4, 0.2), p=0.4),
@@ -124,13 +158,13 @@ def _photometric(probability: float) -> Any:
 
 
 def _crop(
-    image: np.ndarray, boxes: np.ndarray, random: np.random.Generator
+    image: np.ndarray, boxes: np.ndarray, generator: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
-    """DETR's crop: sides of 384 to 600 pixels, were the image's shorter one 400, 500 or 600."""
+    """DETR's crop: 384 to 600 pixels a side, from a shorter side scaled to 400, 500 or 600."""
     whole = np.array(image.shape[1::-1])
-    pixel = whole.min() / random.choice([400, 500, 600])
-    sides = np.ceil(random.uniform(384 * pixel, np.minimum(600 * pixel, whole))).astype(int)
-    left, top = corner = random.integers(whole - sides, endpoint=True)
+    pixel = whole.min() / generator.choice([400, 500, 600])
+    sides = np.ceil(generator.uniform(384 * pixel, np.minimum(600 * pixel, whole))).astype(int)
+    left, top = corner = generator.integers(whole - sides, endpoint=True)
     part = image[top : top + sides[1], left : left + sides[0]]
     return part, boxes - np.tile(corner, 2).astype(np.float32)
 

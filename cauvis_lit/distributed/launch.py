@@ -1,6 +1,5 @@
-"""The devices, precision and cluster that a command runs on, as a Trainer or a Fabric."""
+"""Building a command's Trainer or Fabric, and starting its ranks."""
 
-import atexit
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -10,18 +9,9 @@ import lightning
 import torch
 from lightning.fabric import plugins as fabric_plugins
 from lightning.fabric.plugins.environments import LightningEnvironment
-from lightning.fabric.utilities.distributed import (
-    _destroy_dist_connection,
-    _set_num_threads_if_needed,
-)
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.accelerators import CUDAAccelerator
-from lightning.pytorch.callbacks import (
-    Callback,
-    Checkpoint,
-    StochasticWeightAveraging,
-    WeightAveraging,
-)
+from lightning.pytorch.callbacks import Callback, Checkpoint
 from lightning.pytorch.plugins import MixedPrecision
 
 from cauvis_lit.distributed.cluster import OneGpuPerTask, check_launch, find_environment
@@ -29,19 +19,16 @@ from cauvis_lit.distributed.gpus import require_driver, require_working, unseen_
 from cauvis_lit.distributed.precision import choose_precision, loss_scaler
 from cauvis_lit.distributed.signals import LAUNCHER, watch
 from cauvis_lit.errors import UserError, full_message
+from cauvis_lit.training import private_apis
 from cauvis_lit.utils.console import err
 
 _STRATEGIES = ("auto", "ddp", "ddp_find_unused_parameters_false", "ddp_find_unused_parameters_true")
-_REPLACED_CALLBACKS = {
-    (Checkpoint,): "the run saves itself, see save_every_minutes",
-    (WeightAveraging, StochasticWeightAveraging): "use model.average_decay",
-}
 
 
 def _hardware(
     arguments: Mapping[str, Any], mixed_precision: Callable[..., object], alone: bool = False
 ) -> dict[str, Any]:
-    """Those of the `trainer` settings that Fabric shares, with their defaults filled in.
+    """The `trainer` settings that Fabric also takes, with their defaults filled in.
 
     Args:
         arguments: The settings.
@@ -50,8 +37,10 @@ def _hardware(
     """
     accelerator, devices = arguments["accelerator"], arguments["devices"]
     nodes, strategy = arguments["num_nodes"], arguments["strategy"]
-    if strategy not in _STRATEGIES and getattr(strategy, "_start_method", None) != "popen":
-        raise UserError("trainer.strategy: use auto or ddp; sharding and spawning are not offered")
+    if strategy not in _STRATEGIES and not private_apis.launches_subprocesses(strategy):
+        raise UserError(
+            "trainer.strategy: use auto or ddp; sharding and spawning are not supported"
+        )
     if accelerator == "auto":
         accelerator = "cuda" if torch.cuda.device_count() else "cpu"
     elif accelerator == "gpu" and not torch.backends.mps.is_available():
@@ -81,25 +70,26 @@ def _hardware(
 
 
 def build_trainer(arguments: Mapping[str, Any], callbacks: Sequence[Callback]) -> lightning.Trainer:
-    """A Trainer as `DetectionData` needs it, with these callbacks before the user's own."""
-    theirs = arguments["callbacks"] or []
-    theirs = theirs if isinstance(theirs, list) else [theirs]
-    for kinds, advice in _REPLACED_CALLBACKS.items():
-        if found := [type(callback).__name__ for callback in theirs if isinstance(callback, kinds)]:
-            raise UserError(f"trainer.callbacks: {found[0]} would not resume exactly; {advice}")
-    ours = {
-        "callbacks": [*callbacks, *theirs],
-        "enable_checkpointing": any(isinstance(callback, Checkpoint) for callback in callbacks),
+    """The Trainer of a command, with these callbacks before the user's own."""
+    configured = _objects(arguments["callbacks"])
+    if found := [type(c).__name__ for c in configured if isinstance(c, Checkpoint)]:
+        raise UserError(
+            f"trainer.callbacks: {found[0]} would not resume exactly; "
+            "the run saves itself, see save_every_minutes"
+        )
+    fixed = {
+        "callbacks": [*callbacks, *configured],
+        "logger": _objects(arguments["logger"]) or False,
+        "enable_checkpointing": False,
         "enable_progress_bar": False,
         "enable_model_summary": bool(arguments["enable_model_summary"]),
         "num_sanity_val_steps": arguments["num_sanity_val_steps"] or 0,
-        "reload_dataloaders_every_n_epochs": 1,
-        "use_distributed_sampler": False,
     }
     with _explained():
-        trainer = lightning.Trainer(**{**arguments, **_hardware(arguments, MixedPrecision), **ours})
-    # Otherwise, under SLURM, a stale `hpc_ckpt_1.ckpt` in the folder would replace the weights.
-    trainer._checkpoint_connector._user_managed = True
+        trainer = lightning.Trainer(
+            **{**arguments, **_hardware(arguments, MixedPrecision), **fixed}
+        )
+    private_apis.ignore_hpc_checkpoints(trainer)
     check_launch(trainer.num_devices, trainer.num_nodes)
     return trainer
 
@@ -121,7 +111,7 @@ def lone_fabric(arguments: Mapping[str, Any]) -> lightning.Fabric:
 
 
 def launch(runner: lightning.Trainer | lightning.Fabric) -> None:
-    """Start this node's other ranks, unless something else did, and connect with all ranks.
+    """Start this node's other ranks, unless srun or torchrun did, and connect all ranks.
 
     Do this before anything that can fail on one rank alone, or the others would wait for it.
     """
@@ -129,21 +119,20 @@ def launch(runner: lightning.Trainer | lightning.Fabric) -> None:
     device = strategy.root_device
 
     def connect() -> None:
-        # Lightning would kill this process too when one of them ends, saying nothing of the cause.
+        # When a rank ends, Lightning would kill this process too, without giving the cause.
         watch.ranks += strategy.launcher.procs
         strategy.launcher.procs.clear()
         del os.environ[LAUNCHER]
         require_working(strategy.root_device)
         strategy.setup_environment()
-        # Under NCCL, Lightning ends with this collective. A rank that has failed would wait in it
-        # for the others, while they wait for its gradients.
-        atexit.unregister(_destroy_dist_connection)
+        # A failed rank would wait in the teardown while the others wait for its gradients.
+        private_apis.skip_process_group_teardown()
 
     if strategy.launcher:
-        # Otherwise DDP regroups the gradients after its first step. Three or more ranks would then
-        # add them up in another order in the first step of a resumed run than in an unbroken one.
-        strategy._ddp_kwargs.setdefault("find_unused_parameters", True)
-        # Lightning builds DDP on a stream of its own, of which PyTorch would warn in every run.
+        # Otherwise DDP rebuilds its buckets after the first step. On three or more ranks, the
+        # first step after a resume would then sum the gradients in another order.
+        private_apis.set_ddp_default(strategy, "find_unused_parameters", True)
+        # Lightning builds DDP on a side stream, and PyTorch would warn of that in every run.
         torch.autograd.graph.set_warn_on_accumulate_grad_stream_mismatch(False)
         os.environ[LAUNCHER] = str(os.getpid())
         with _explained():
@@ -157,16 +146,23 @@ def launch(runner: lightning.Trainer | lightning.Fabric) -> None:
 
 
 def first_alone(fabric: lightning.Fabric, arguments: Mapping[str, Any]) -> lightning.Fabric | None:
-    """On the first of several ranks, before the launch: its device alone, with a rank's threads."""
+    """On rank 0 of several, before the launch: a Fabric of its device, with one rank's threads."""
     strategy: Any = fabric.strategy
     if strategy.launcher is None or strategy.local_rank or strategy.node_rank:
         return None
-    _set_num_threads_if_needed(strategy.num_processes)
+    private_apis.limit_threads_as_for_a_rank(strategy.num_processes)
     return lone_fabric(arguments)
 
 
 def precision_of(fabric: lightning.Fabric) -> str:
     return str(fabric.strategy.precision.precision)
+
+
+def _objects(setting: Any) -> list[Any]:
+    """The callbacks or loggers of a setting that can also be one object, a boolean or None."""
+    if setting is None or isinstance(setting, bool):
+        return []
+    return setting if isinstance(setting, list) else [setting]
 
 
 @contextmanager

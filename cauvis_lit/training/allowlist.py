@@ -1,4 +1,4 @@
-"""What a checkpoint's settings may name. Parsing a class's name imports it, which runs code."""
+"""The classes that a checkpoint may name. Parsing a `class_path` imports it, which runs code."""
 
 import importlib
 import inspect
@@ -17,16 +17,11 @@ _OURS = re.compile(r"cauvis_lit\.(backbone|heads|loss|data)\.[A-Z]\w*")
 _CONTAINERS = (list, tuple, dict, Sequence, Mapping, types.UnionType, typing.Union)
 
 
-def named_classes(content: Any) -> set[str]:
-    """Every text in the user's own configs, since any of them may be the name of a class."""
-    if isinstance(content, dict | list):
-        items = content.values() if isinstance(content, dict) else content
-        return set().union(*map(named_classes, items))
-    return {content} if isinstance(content, str) else set()
-
-
 def check_classes(settings: Mapping[str, Any], trusted: set[str], path: Path) -> None:
-    """Refuse settings that name any class but this package's and the trusted ones."""
+    """Refuse settings that name a class that is neither this package's nor trusted.
+
+    The optimiser, scheduler and transforms are not parsed; `ClassSpec` checks those.
+    """
 
     def check(owner: Any, arguments: Any) -> None:
         if not isinstance(arguments, dict):
@@ -65,7 +60,7 @@ def _find(name: str, trusted: set[str]) -> type | None:
 
 
 def _is_plain(hint: Any) -> bool:
-    """Whether a value of this type is only ever data to the parser."""
+    """Whether the parser treats every value of this type as plain data."""
     origin = typing.get_origin(hint)
     if origin in _CONTAINERS:
         return all(map(_is_plain, typing.get_args(hint)))

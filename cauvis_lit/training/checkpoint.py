@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import lightning
 import torch
 from torch import Tensor
 
@@ -19,32 +20,36 @@ from cauvis_lit.utils.yaml_files import check_size
 
 FORMAT_VERSION = 1
 
+_LIGHTNING_VERSION = "pytorch-lightning_version"
+_MMDET_ADVICE = "If it is MMDetection's, convert it with import-mmdet."
+
 
 @dataclass
 class Checkpoint:
     path: Path
-    settings: dict[str, Any]  # `model` and `data`; the latter has the class names.
+    settings: dict[str, Any]  # `model` and `data`; the latter includes the class names.
     state_dict: dict[str, Tensor]
-    pretrained_hash: str | None  # Of the weights that supply what `state_dict` leaves out.
+    pretrained_hash: str | None  # Of the pretrained weights, which `state_dict` leaves out.
     global_step: int = 0
-    training: dict[str, Any] | None = None  # All else that a run needs to go on.
-    images: dict[str, Tensor] | None = None  # Hashes of its data; see `SeenImages`.
+    training: dict[str, Any] | None = None  # Everything else that `fit` needs to resume.
+    images: dict[str, Tensor] | None = None  # Hashes of the run's images; see `SeenImages`.
 
     @classmethod
     def of(cls, detector: Detector, settings: Mapping[str, Any], path: Path) -> "Checkpoint":
         borrowed = {f"backbone.{name}" for name in detector.backbone.borrowed}
-        state = {k: v.cpu() for k, v in detector.state_dict().items() if k not in borrowed}
+        tensors = detector.state_dict().items()
+        state = {k: v.to("cpu", copy=True) for k, v in tensors if k not in borrowed}
         kept = {group: settings[group] for group in ("model", "data")}
         return cls(path, kept, state, detector.backbone.pretrained_hash)
 
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":
-        content = load_tensors(path, "If it is MMDetection's, convert it with import-mmdet.")
+        return cls.from_dict(load_tensors(path, _MMDET_ADVICE), path)
+
+    @classmethod
+    def from_dict(cls, content: Any, path: Path) -> "Checkpoint":
         if not isinstance(content, dict) or "format_version" not in content:
-            raise UserError(
-                f"{path}: not a cauvis-lit checkpoint. "
-                "If it is MMDetection's, convert it with import-mmdet."
-            )
+            raise UserError(f"{path}: not a cauvis-lit checkpoint. {_MMDET_ADVICE}")
         if (version := content["format_version"]) != FORMAT_VERSION:
             raise UserError(
                 f"{path}: its format is version {version}, and this release reads version "
@@ -69,10 +74,15 @@ class Checkpoint:
         with replacing(self.path) as file:
             file.write(self.as_bytes())
 
-    def as_bytes(self) -> memoryview:
-        """Files are written from memory, as PyTorch's error for a full disk names no cause."""
+    def as_dict(self) -> dict[str, Any]:
         content = {key: value for key, value in vars(self).items() if key != "path"}
-        torch.save({"format_version": FORMAT_VERSION, **content}, buffer := io.BytesIO())
+        # A Trainer needs Lightning's version to take the file as `ckpt_path`.
+        versions = {"format_version": FORMAT_VERSION, _LIGHTNING_VERSION: lightning.__version__}
+        return versions | content
+
+    def as_bytes(self) -> memoryview:
+        """Files are written from memory, because PyTorch's error for a full disk has no cause."""
+        torch.save(self.as_dict(), buffer := io.BytesIO())
         return buffer.getbuffer()
 
     def load_into(self, detector: Detector) -> None:
@@ -105,13 +115,20 @@ def load_tensors(path: Path, advice: str = "") -> Any:
     except Exception as error:  # A damaged file can raise nearly anything.
         if isinstance(error, FileNotFoundError | IsADirectoryError | PermissionError):
             cause = str(error.strerror)
-        elif isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
+        elif isinstance(error, pickle.UnpicklingError) and _holds_objects(path):
             cause = f"it holds Python objects, which are never loaded. {advice}".strip()
         elif isinstance(error, zipfile.BadZipFile):
             cause = "a damaged checkpoint: its content does not match its checksums"
         else:
             cause = "not a checkpoint, or a damaged or cut-off one"
         raise UserError(f"{path}: {cause}") from error
+
+
+def _holds_objects(path: Path) -> bool:
+    try:
+        return bool(torch.serialization.get_unsafe_globals_in_checkpoint(path))
+    except Exception:  # It is no PyTorch archive at all.
+        return False
 
 
 def misfit(

@@ -1,4 +1,4 @@
-"""From a checkpoint to its settings and its module."""
+"""Building the settings and the module of a checkpoint."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,36 +8,39 @@ from cauvis_lit.distributed.collectives import fill_cache
 from cauvis_lit.errors import UserError
 from cauvis_lit.training.checkpoint import Checkpoint
 from cauvis_lit.training.module import DetectionModule
-from cauvis_lit.training.seen_images import keep_split
 from cauvis_lit.training.settings import Settings, flatten
 
 
 def settings_of(
     checkpoint: Checkpoint, configs: Sequence[str] = (), overrides: Sequence[str] = ()
 ) -> Settings:
-    """The checkpoint's settings, under the configs and the overrides."""
+    """The checkpoint's settings, with the configs and the overrides applied."""
     match checkpoint.settings["model"].get("backbone"):
         case {"init_args": {"weights": str(file)} as arguments} if not Path(file).is_file():
-            arguments["weights"] = None  # A path on another machine. The hash checks the hub's.
+            arguments["weights"] = (
+                None  # A path on another machine. The hash checks the hub's file.
+            )
     settings = Settings(configs, overrides, checkpoint)
-    keep_split(checkpoint, settings.data())
     trained, asked = checkpoint.settings["data"].get("classes", []), settings.data().classes
     if any(name in trained and trained.index(name) != asked.index(name) for name in asked):
         raise UserError(f"{checkpoint.path}: its classes are {trained}, not data.classes {asked}")
     return settings
 
 
-def new_module(settings: Settings, **backbone: bool) -> DetectionModule:
-    """`settings.module`, for all ranks to call together: only one downloads pretrained weights."""
-    values = flatten(settings.as_dict()["model"]["backbone"])
-    from_hub = values.keys() >= {"name", "weights"} and not values["weights"]
-    if from_hub and (values | backbone).get("pretrained"):
-        fill_cache(lambda: find_weights(values["name"]))
-    return settings.module(**backbone)
+def download_once(settings: Settings, pretrained: bool | None = None) -> None:
+    """Download the pretrained weights on one rank of each node. All ranks call this together."""
+    backbone = flatten(settings.values["model"]["backbone"])
+    from_hub = backbone.keys() >= {"name", "weights"} and not backbone["weights"]
+    if from_hub and (backbone.get("pretrained") if pretrained is None else pretrained):
+        fill_cache(lambda: find_weights(backbone["name"]))
 
 
-def restore_module(checkpoint: Checkpoint, settings: Settings) -> DetectionModule:
+def restore_module(
+    checkpoint: Checkpoint, settings: Settings, cls: type[DetectionModule] = DetectionModule
+) -> DetectionModule:
     """The module with the checkpoint's weights, on the CPU."""
-    module = new_module(settings, pretrained=checkpoint.pretrained_hash is not None)
+    pretrained = checkpoint.pretrained_hash is not None
+    download_once(settings, pretrained)
+    module = settings.module(pretrained, cls)
     checkpoint.load_into(module.detector)
     return module

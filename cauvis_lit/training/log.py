@@ -1,4 +1,4 @@
-"""The run's log: one CSV file, which a resumed run cuts back to its checkpoint and continues."""
+"""The run's CSV log. A resumed run truncates it to its checkpoint, and appends to it."""
 
 import csv
 import io
@@ -10,13 +10,14 @@ from lightning.pytorch.loggers import Logger, TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_only
 
 from cauvis_lit.errors import UserError
+from cauvis_lit.training.private_apis import continue_tensorboard_log
 from cauvis_lit.utils.files import make_writable_folder, read_bytes, replacing
 
-_MOST_MIB = 1024
+_MAX_MIB = 1024
 
 
 class RunLog(Logger):
-    """Lightning's `CSVLogger` starts a new file at each start, or deletes the one that it finds."""
+    """Lightning's `CSVLogger` cannot append: it starts a new file, or deletes the existing one."""
 
     def __init__(self, run: Path, others: Sequence[Logger]) -> None:
         super().__init__()
@@ -42,7 +43,7 @@ class RunLog(Logger):
 
     def rewind(self, step: int, position: Mapping[str, Any] | None) -> None:
         """Drop what was logged after the checkpoint of this step, since it will be logged again."""
-        if position is None:  # A new run, which leaves the logs of earlier ones as they are.
+        if position is None:  # A new run keeps the logs of earlier runs.
             numbers = (
                 path.name.removeprefix("version_") for path in self._folder.glob("version_*")
             )
@@ -52,7 +53,7 @@ class RunLog(Logger):
         if self.path.exists():
             self._write(self._read()[: position["rows"]])
         for board, version in zip(self._boards, position["boards"], strict=False):
-            board._version, board._kwargs["purge_step"] = version, step + 1
+            continue_tensorboard_log(board, version, step)
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
@@ -68,10 +69,10 @@ class RunLog(Logger):
         self._rows += 1
 
     def log_hyperparams(self, *_: Any, **__: Any) -> None:
-        """They are in `config.yaml`."""
+        """The run's `config.yaml` holds them."""
 
     def _read(self) -> list[dict[str, Any]]:
-        content = read_bytes(self.path, _MOST_MIB) if self.path.exists() else b""
+        content = read_bytes(self.path, _MAX_MIB) if self.path.exists() else b""
         rows = csv.DictReader(io.StringIO(content.decode("utf-8-sig", "replace"), newline=""))
         return [{name: cell for name, cell in row.items() if name and cell} for row in rows]
 

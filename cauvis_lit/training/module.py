@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import lightning
@@ -11,8 +13,10 @@ from lightning.pytorch.strategies import ParallelStrategy
 from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
 from cauvis_lit.backbone import Backbone, Neck
+from cauvis_lit.data import DetectionData
 from cauvis_lit.detector import Detector
 from cauvis_lit.distributed.collectives import count_ranks, sum_over_ranks
 from cauvis_lit.errors import UserError, require_fraction, require_not_negative, require_positive
@@ -20,36 +24,48 @@ from cauvis_lit.heads import Head
 from cauvis_lit.loss import SetLoss
 from cauvis_lit.loss.criterion import TERMS
 from cauvis_lit.structures import BatchDetections, ImageBatch, Step, Targets
+from cauvis_lit.training.callbacks.ema import EMA
+from cauvis_lit.training.callbacks.evaluation import Evaluator
+from cauvis_lit.training.callbacks.loss_monitor import LossMonitor
+from cauvis_lit.training.checkpoint import Checkpoint
+from cauvis_lit.training.class_specs import ClassSpec
 from cauvis_lit.training.muon import MuonAdamW, hidden_matrices
-from cauvis_lit.training.schedule import Schedule
+from cauvis_lit.training.schedule import Schedule, Scheduler
+from cauvis_lit.training.seen_images import record_images
+from cauvis_lit.training.trainer_checks import check_trainer
 
 
 class DetectionModule(lightning.LightningModule):
-    """The detector with its loss and its recipe.
+    """The detector with its loss, optimiser and schedule. Any Trainer or Fabric can run it.
 
-    It accumulates gradients itself, since the loss is divided by the boxes of a whole step.
+    It uses manual optimisation and accumulates gradients itself, because the loss is normalised
+    by the number of boxes in the whole step, over all forward passes and ranks.
 
     Args:
         classes: The number of classes.
         image_size: The side of the input.
-        backbone: From images to maps.
-        neck: From maps to levels.
-        head: From levels to predictions.
-        loss: The weights of the loss and of the matching costs.
+        backbone: Turns images into feature maps.
+        neck: Turns those maps into the head's feature levels.
+        head: Turns the levels into predictions.
+        loss: The weights of the loss terms and of the matching costs.
         lr: The learning rate.
-        backbone_lr_scale: The share of that rate for what trains in the backbone.
-        weight_decay: The decoupled decay, for every weight.
-        clip_norm: The gradient is scaled down to this norm.
-        lr_drop_epochs: If set, the rate falls to a tenth after each of these numbers of epochs, and
-            neither that nor the warm-up follows the run's length.
-        average_decay: Above 0, a moving average of the weights is scored and saved; it keeps this
-            share of itself in each step.
-        warmup_steps: Over this many first steps the rate rises from 0; at most a tenth of the run.
-        muon: Whether Muon, and not AdamW, moves the hidden linear layers of the neck and the head.
+        backbone_lr_scale: Multiplies the learning rate of the backbone's trainable weights.
+        weight_decay: The weight decay of every trainable weight.
+        clip_norm: The gradient is clipped to this norm.
+        lr_drop_epochs: If set, the rate falls to a tenth after each of these numbers of epochs,
+            and neither the drops nor the warm-up depend on the run's length.
+        average_decay: If above 0, the decay of an EMA of the weights, which is then what is
+            validated and saved.
+        warmup_steps: The rate rises linearly over this many steps, or over a tenth of the run if
+            that is less.
+        muon: Whether Muon replaces AdamW for the hidden linear layers of the neck and the head.
         lr_drop_fraction: After this fraction of the run's steps, the rate falls to a tenth.
-        nms_iou: A detection is removed if its IoU with a stronger one of its class is above this;
-            1 removes none. By default 0.6 with `loss.focal.iou_power` or `head.cell_matches`,
-            whose recipe finds objects twice, and otherwise 1.
+        nms_iou: The IoU threshold of class-wise NMS; 1 turns it off. By default 0.6 with
+            `loss.focal.iou_power` or `head.cell_matches`, which cause duplicates, and otherwise 1.
+        optimizer: A torch optimiser, by `class_path`, in place of AdamW and Muon. It gets `lr` and
+            `weight_decay` unless its `init_args` have their own.
+        lr_scheduler: A torch scheduler, by `class_path`, in place of the built-in drops. Beside
+            `class_path`, `interval` is step or epoch, and `monitor` names a metric.
     """
 
     def __init__(
@@ -70,6 +86,8 @@ class DetectionModule(lightning.LightningModule):
         muon: bool = False,
         lr_drop_fraction: float = 11 / 12,
         nms_iou: float | None = None,
+        optimizer: ClassSpec | None = None,
+        lr_scheduler: ClassSpec | None = None,
     ) -> None:
         super().__init__()
         require_positive("model", lr=lr, clip_norm=clip_norm)
@@ -87,10 +105,16 @@ class DetectionModule(lightning.LightningModule):
             nms_iou = 0.6 if loss.focal.iou_power or getattr(decoder, "cell_matches", 0) else 1.0
         self.detector = Detector(maps, levels, decoder, nms_iou)
         self.loss, self.lr, self.backbone_lr_scale = loss, lr, backbone_lr_scale
-        self.weight_decay, self.clip_norm = weight_decay, clip_norm
-        self.average_decay, self.muon = average_decay, muon
+        self.weight_decay, self.clip_norm, self.muon = weight_decay, clip_norm, muon
+        self.optimizer_spec, self.scheduler_spec = optimizer, lr_scheduler
+        self.scheduler: Scheduler | None = None
+        self.ema = EMA(self.detector, average_decay)
+        self.loss_monitor, self.evaluator = LossMonitor(), Evaluator()
+        self.image_hashes: dict[str, Tensor] | None = None
+        """For `Checkpoint.images`. They are computed when the first checkpoint needs them."""
+        self._fitted_data: DetectionData | None = None  # Only while a Trainer fits the module.
         self.automatic_optimization = False
-        # Every rank loads the frozen weights for itself; they need not cross the network.
+        # Every rank loads the frozen weights itself, so DDP need not broadcast them.
         constant = [name for name, p in self.named_parameters() if not p.requires_grad]
         constant += [name for name, _ in self.named_buffers()]
         DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(self, constant)
@@ -107,91 +131,136 @@ class DetectionModule(lightning.LightningModule):
         with torch.autocast(self.device.type, enabled=False):
             return self.loss(predictions, targets, positives)
 
-    def configure_optimizers(self) -> torch.optim.Optimizer:
+    # Setting up
+
+    def configure_callbacks(self) -> list[lightning.Callback]:
+        check_trainer(self.trainer)  # This hook comes before Lightning's own, vaguer checks.
+        return [self.loss_monitor, self.ema, self.evaluator]
+
+    def setup(self, stage: str) -> None:
+        if stage == "predict":
+            return
+        data = getattr(self.trainer, "datamodule", None)
+        if not isinstance(data, DetectionData):
+            raise UserError(f"trainer.{stage} needs datamodule=settings.data(), not dataloaders")
+        own = self.hparams.get("data", {})
+        for name in ("classes", "image_size"):
+            if own.get(name) not in (None, theirs := getattr(data, name)):
+                raise UserError(f"data.{name}: the module has {own[name]}, and the data {theirs}")
+        self._fitted_data = data if stage == "fit" else None
+
+    def teardown(self, stage: str) -> None:
+        self._fitted_data = None
+
+    def configure_optimizers(self) -> Any:
+        """The optimiser, and under a Trainer also the scheduler.
+
+        Under Fabric the run's length is unknown here, so `take_step` builds the scheduler.
+        """
+        optimizer, self.scheduler = self._build_optimizer(), None
+        if not (data := self._fitted_data):
+            return optimizer
+        length = data.total_steps(self.trainer), data.steps_per_epoch(self.trainer)
+        self.scheduler = Scheduler(optimizer, self.schedule, self.scheduler_spec, *length)
+        if self.scheduler.needs_metric and self.trainer.limit_val_batches == 0:
+            raise UserError("trainer.limit_val_batches: 0 leaves model.lr_scheduler no metric")
+        return {
+            "optimizer": optimizer,
+            "lr_scheduler": {"scheduler": self.scheduler, "interval": "step"},
+        }
+
+    def _build_optimizer(self) -> Optimizer:
+        spec, uses_muon = self.optimizer_spec, self.muon and not self.optimizer_spec
         backbone = [p for p in self.detector.backbone.parameters() if p.requires_grad]
         parts = nn.ModuleList([self.detector.neck, self.detector.head])
-        hidden = {id(weight): weight for weight in hidden_matrices(parts) if self.muon}
+        hidden = {id(weight): weight for weight in hidden_matrices(parts) if uses_muon}
         rest = [p for p in parts.parameters() if id(p) not in hidden]
         groups: list[dict[str, Any]] = [
             {"params": rest, "lr_scale": 1.0},
             {"params": backbone, "lr_scale": self.backbone_lr_scale},
         ]
-        if self.muon:
+        if uses_muon:
             groups.append({"params": list(hidden.values()), "lr_scale": 1.0, "muon": True})
-        return MuonAdamW(groups, self.lr, weight_decay=self.weight_decay, fused=True)
+        if spec:
+            shared = {"lr": self.lr, "weight_decay": self.weight_decay}
+            missing = (shared.keys() & spec.parameters.keys()) - spec.init_args.keys()
+            optimizer = spec(groups, **{name: shared[name] for name in missing})
+        else:
+            optimizer = MuonAdamW(groups, self.lr, weight_decay=self.weight_decay, fused=True)
+        for group in optimizer.param_groups:
+            group["lr"] = group["scheduled_lr"] = group["lr"] * group["lr_scale"]
+        return optimizer
 
-    def training_step(self, step: Step, _: int) -> dict[str, Tensor] | None:
-        if not step.batches:
-            return None  # See `DetectionData.scoring_due`.
+    # Training
+
+    def training_step(self, step: Step, batch_idx: int) -> dict[str, Tensor]:
         optimizer = self.optimizers()
-        assert isinstance(optimizer, torch.optim.Optimizer)
+        assert isinstance(optimizer, Optimizer)
         return self.take_step(step, self, optimizer)
 
-    def take_step(
-        self, step: Step, model: nn.Module, optimizer: torch.optim.Optimizer
-    ) -> dict[str, Tensor]:
-        """One optimiser step, and its figures over all devices.
+    def take_step(self, step: Step, model: nn.Module, optimizer: Optimizer) -> dict[str, Tensor]:
+        """Take one optimiser step, and return its losses, summed over all ranks.
 
-        `model` is this module; under Fabric, as `fabric.setup` wrapped it.
+        `model` is this module, or under Fabric the wrapper that `fabric.setup` returned.
         """
+        unwrapped = getattr(optimizer, "optimizer", optimizer)
+        if self.scheduler is None:
+            length = step.total_steps, step.steps_per_epoch
+            self.scheduler = Scheduler(unwrapped, self.schedule, self.scheduler_spec, *length)
         positives = self._count_positives(step)
-        share = 0.0 if step.idle else 1.0
+        weight = 0.0 if step.idle else 1.0
         sums = []
         for batch in step.batches:
             torch.manual_seed(batch.seed)
             with nullcontext() if batch is step.batches[-1] else self._no_sync(model):
                 images, extents = move_data_to_device((batch.images, batch.extents), self.device)
                 losses = model(images, batch.targets, positives, extents)
-                terms = torch.stack([stages.sum(0) for stages in losses.values()]) * share
+                terms = torch.stack([stages.sum(0) for stages in losses.values()]) * weight
                 with torch.autocast(self.device.type, enabled=False):
-                    # DDP takes the mean of the ranks' gradients, but these are parts of one sum.
+                    # DDP averages the ranks' gradients, but these are parts of one sum.
                     self.manual_backward(terms.sum() * count_ranks())
             sums.append(terms.detach())
 
-        for group in optimizer.param_groups:
-            group["steps"] = taken = group.get("steps", 0) + 1  # Saved with the optimiser.
-            drop, warmup = self.schedule.factors(taken, step.epoch, step.total_steps)
-            group["lr"] = self.lr * drop * group["lr_scale"] * warmup
-        trained = [p for group in optimizer.param_groups for p in group["params"]]
-        extras = self._unscale(optimizer)
-        norm = nn.utils.clip_grad_norm_(trained, self.clip_norm)
+        gradient_metrics = self._clip_gradients(unwrapped)
         optimizer.step()
         optimizer.zero_grad()
+        self.scheduler.step()
         for adapter in self.detector.adapters():
             adapter.after_step()
 
         terms = sum_over_ranks(torch.stack(sums).sum(0))
         names = [f"{name}_{term}" for name in losses for term in TERMS]
-        figures = dict(zip(names, terms.flatten(), strict=True))
-        return {"loss": terms.sum(), **figures, "gradient_norm": norm, **extras}
-
-    def validation_step(self, batch: ImageBatch, *_: int) -> BatchDetections:  # type: ignore[override]
-        return self.detector.detect(*batch.inputs)
+        by_name = dict(zip(names, terms.flatten(), strict=True))
+        return {"loss": terms.sum(), **by_name, **gradient_metrics}
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, loader: int) -> Any:
         if isinstance(batch, Step):
-            return batch  # Its batches go one at a time.
+            return batch  # `take_step` moves one forward pass at a time.
         return super().transfer_batch_to_device(batch, device, loader)
 
     def _count_positives(self, step: Step) -> dict[str, Tensor]:
-        """What each set's loss is divided by: its matched queries in the step, on all ranks."""
+        """The normaliser of each prediction set: its matched queries in the step, on all ranks."""
         counts = Counter[str]()
         for batch in step.batches:
             counts.update(self.detector.head.count_positives(batch.targets))
-        mine = torch.tensor([0 if step.idle else count for count in counts.values()])
-        totals = sum_over_ranks(mine.to(self.device, non_blocking=True))
+        local = torch.tensor([0 if step.idle else count for count in counts.values()])
+        totals = sum_over_ranks(local.to(self.device, non_blocking=True))
         return dict(zip(counts, totals, strict=True))
 
-    def _unscale(self, optimizer: Any) -> dict[str, Tensor]:
-        """In float16, take the loss scale out of the gradients, and return it for the log.
-
-        If they have overflowed, the scaler skips the optimiser's step and halves the scale.
-        """
+    def _clip_gradients(self, optimizer: Optimizer) -> dict[str, Tensor]:
+        """Returns the norm before clipping, and in float16 the loss scale."""
+        weights = [p for group in optimizer.param_groups for p in group["params"]]
         plugin = self.fabric.strategy.precision if self.fabric else self.trainer.precision_plugin
         if (scaler := getattr(plugin, "scaler", None)) is None:
-            return {}
-        scaler.unscale_(optimizer.optimizer)
-        return {"loss_scale": scaler.scale(torch.ones((), device=self.device))}
+            return {"gradient_norm": nn.utils.clip_grad_norm_(weights, self.clip_norm)}
+        # Lightning unscales the gradients for all but fused optimisers, and twice is an error.
+        if fused := optimizer.defaults.get("fused"):
+            scaler.unscale_(optimizer)
+        scale = scaler.scale(torch.ones((), device=self.device))
+        norm = nn.utils.get_total_norm([p.grad for p in weights if p.grad is not None])
+        norm = norm if fused else norm / scale
+        nn.utils.clip_grads_with_norm_(weights, self.clip_norm, norm)
+        return {"gradient_norm": norm, "loss_scale": scale}
 
     def _no_sync(self, model: Any) -> AbstractContextManager[Any]:
         if self.fabric is not None:
@@ -199,3 +268,74 @@ class DetectionModule(lightning.LightningModule):
         strategy = self.trainer.strategy
         parallel = isinstance(strategy, ParallelStrategy)
         return strategy.block_backward_sync() if parallel else nullcontext()  # type: ignore[attr-defined]
+
+    # Validation and prediction
+
+    def validation_step(
+        self, batch: ImageBatch, batch_idx: int = 0, dataloader_idx: int = 0
+    ) -> BatchDetections:  # type: ignore[override]
+        """`Evaluator` collects these detections, and computes and logs the metrics."""
+        return self.detector.detect(*batch.inputs)
+
+    def on_validation_epoch_end(self) -> None:
+        in_training = self._fitted_data and not self.trainer.sanity_checking
+        if in_training and self.scheduler and self.scheduler.needs_metric:
+            self.scheduler.step_with_metric(self.trainer.callback_metrics, self.evaluator.main_key)
+
+    def predict_step(
+        self, batch: ImageBatch, batch_idx: int = 0, dataloader_idx: int = 0
+    ) -> list[dict[str, Any]]:
+        """For each image, its `index` in the split, and `boxes`, `scores` and `labels`.
+
+        The boxes are xyxy in the original image's pixels, and the best comes first.
+        """
+        found = (part.cpu() for part in self.detector.detect(*batch.inputs))
+        images = []
+        for index, boxes, scores, labels in zip(batch.indices, *found, strict=True):
+            kept = scores > 0  # NMS leaves rows of zeros.
+            detections = {"boxes": boxes[kept], "scores": scores[kept], "labels": labels[kept]}
+            images.append({"index": index} | detections)
+        return images
+
+    # Checkpoints
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Make a Trainer's checkpoint one of ours too: with the EMA, and without the frozen ViT."""
+        settings = {group: dict(self.hparams.get(group, {})) for group in ("model", "data")}
+        if isinstance(data := getattr(self.trainer, "datamodule", None), DetectionData):
+            settings["data"]["pixel_range"] = list(data.pipeline.pixel_range or ()) or None
+            if self._fitted_data and self.trainer.is_global_zero and not self.image_hashes:
+                self.image_hashes = record_images(data)
+        with self.ema.swapped_in():
+            ours = Checkpoint.of(self.detector, settings, Path())
+        ours.global_step, ours.images = checkpoint["global_step"], self.image_hashes
+        checkpoint.update(ours.as_dict())
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        Checkpoint.from_dict(checkpoint, Path(self.trainer.ckpt_path or "")).load_into(
+            self.detector
+        )
+        checkpoint["state_dict"] = self.state_dict()  # Lightning loads this next.
+
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls,
+        checkpoint_path: str | PathLike[str],
+        map_location: str | torch.device = "cpu",
+        *,
+        configs: Sequence[str] = (),
+        overrides: Sequence[str] = (),
+    ) -> "DetectionModule":
+        """Open a checkpoint of a Trainer or of `cauvis-lit fit`. No code from the file is run.
+
+        Args:
+            checkpoint_path: The file.
+            map_location: The device to put the module on.
+            configs: Needed only if the detector has classes of your own.
+            overrides: Settings as on the command line, such as `["--model.nms_iou=0.5"]`.
+        """
+        from cauvis_lit.training.loading import restore_module, settings_of  # It imports this file.
+
+        checkpoint = Checkpoint.read(Path(checkpoint_path).expanduser())
+        settings = settings_of(checkpoint, configs, overrides)
+        return restore_module(checkpoint, settings, cls).to(map_location)

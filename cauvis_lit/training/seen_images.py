@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -18,28 +17,19 @@ from cauvis_lit.data.checks.holdout import (
 )
 from cauvis_lit.errors import UserError
 from cauvis_lit.training.checkpoint import Checkpoint
-from cauvis_lit.training.settings import Settings, flatten
 
 _STORED = "trained", "validated", "file_ids"
 
 
-def prepare_split(
-    data: DetectionData, last: Checkpoint | None, start_from: str | None
-) -> SeenImages:
-    """A resumed run keeps its split, and a new one avoids what its first weights have seen."""
-    if last:
-        keep_split(last, data)
-        return trained_on(last, data) if last.images else SeenImages()
-    if not start_from:
-        return SeenImages()
-    seen = trained_on(Checkpoint.read(Path(start_from).expanduser()), data)
+def avoid_seen_images(initial: Checkpoint, data: DetectionData) -> None:
+    """Keep what the initial weights were trained on out of an automatic `val` split."""
+    data.seen_before = trained_on(initial, data)
     if isinstance(data.reader, AnyFormat):
-        data.reader.seen = seen
-    return seen
+        data.reader.seen = data.seen_before
 
 
 def keep_split(checkpoint: Checkpoint, data: DetectionData) -> None:
-    """Split the data only if it is the checkpoint's, and then in the same way."""
+    """Make an automatic split repeat the checkpoint's. Other data is not split."""
     if isinstance(data.reader, AnyFormat) and checkpoint.images:
         ids = trained_on(checkpoint, data).file_ids
         data.reader.was_trained_on = lambda images: np.isin(file_ids(images), ids)
@@ -47,15 +37,15 @@ def keep_split(checkpoint: Checkpoint, data: DetectionData) -> None:
         data.reader.was_trained_on = partial(trained_by_record, _record(checkpoint))
 
 
-def record_images(data: DetectionData, earlier: SeenImages) -> dict[str, Tensor]:
-    """The value of `Checkpoint.images` for a run on this data."""
-    seen = _seen_in(data)
+def record_images(data: DetectionData, earlier: SeenImages | None = None) -> dict[str, Tensor]:
+    """The value of `Checkpoint.images` for a run on this data, after `earlier` training."""
+    seen, earlier = _seen_in(data), earlier or data.seen_before
     trained = np.unique(np.concatenate([earlier.trained, seen.trained]), axis=0)
     return dict(zip(_STORED, map(torch.tensor, (trained, *seen[1:3])), strict=True))
 
 
 def trained_on(checkpoint: Checkpoint, data: DetectionData) -> SeenImages:
-    """What the checkpoint has seen. If it holds no hashes, its images are looked for."""
+    """The images that the checkpoint has seen. If it has no hashes, they are looked for on disk."""
     match checkpoint.images:
         case None:
             return _search(checkpoint, data)
@@ -69,13 +59,14 @@ def trained_on(checkpoint: Checkpoint, data: DetectionData) -> SeenImages:
 
 
 def _search(checkpoint: Checkpoint, data: DetectionData) -> SeenImages:
-    """First where its data was. Then in the given data, by what its record describes."""
+    """Look where the checkpoint's data was, and then for its recorded split in the given data."""
+    from cauvis_lit.training.settings import Settings  # It imports this file.
+
     record, found = _record(checkpoint), SeenImages(complete=False)
     count = record.partition("|")[2].split()[:1]
     for moved in (False, True) if record else (False,):
         with suppress(OSError, UserError):
             own = Settings(checkpoint=checkpoint).data()
-            keep_split(checkpoint, own)
             if moved:
                 own.root, own.added = data.root, data.added
                 images = (image for split in own.domains.values() for image in split.paths())
@@ -96,4 +87,8 @@ def _seen_in(data: DetectionData) -> SeenImages:
 
 
 def _record(checkpoint: Checkpoint) -> str:
-    return str(flatten(checkpoint.settings["data"]).get("reader.divided") or "")
+    """How a checkpoint without hashes describes its automatic split."""
+    match checkpoint.settings["data"]:
+        case {"reader": {"init_args": {"divided": str(record)}}}:
+            return record
+    return ""

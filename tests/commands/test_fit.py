@@ -8,7 +8,7 @@ import torch
 
 from cauvis_lit.data import loaders
 from cauvis_lit.evaluation.metrics import METRICS
-from cauvis_lit.training.callbacks.evaluation import Scorer
+from cauvis_lit.training.callbacks.evaluation import Evaluator
 from cauvis_lit.training.checkpoint import Checkpoint
 from cauvis_lit.training.module import DetectionModule
 from tests.helpers import TINY, annotation, in_new_process, read_json, weights
@@ -25,7 +25,16 @@ def assert_same_weights(run, other):
     torch.testing.assert_close(*(weights(r / "last.ckpt") for r in (run, other)), rtol=0, atol=0)
 
 
-def test_a_run_has_its_files_and_figures(trained):
+def set_scores(monkeypatch, score_of_step):
+    real = Evaluator._score
+
+    def score(self, data, *rest):
+        return real(self, data, *rest) | {"ap50_published": score_of_step(data.trainer.global_step)}
+
+    monkeypatch.setattr(Evaluator, "_score", score)
+
+
+def test_a_run_has_its_files_and_metrics(trained):
     names = {"config.yaml", "last.ckpt", "best.ckpt", "logs", "metrics.json"}
     assert names <= {path.name for path in trained.iterdir()}
     metrics = read_json(trained / "metrics.json")
@@ -59,8 +68,7 @@ def test_more_epochs_give_the_weights_of_an_unbroken_run(trained, data, cli):
 
 @pytest.mark.parametrize("word", ["--trainer.check_val_every_n_epoch=2", "--trainer.max_steps=7"])
 def test_the_last_step_can_always_become_the_best(word, data, cli, monkeypatch):
-    rising = property(lambda self: {"ap50_published": self.data.trainer.global_step / 100})
-    monkeypatch.setattr(Scorer, "source", rising)
+    set_scores(monkeypatch, lambda step: step / 100)
     cli(*FIT, "--trainer.max_epochs=3", word)
     metrics = read_json(RUN / "metrics.json")
     assert metrics["checkpoint_step"] == metrics["run_steps"] > 6
@@ -122,10 +130,7 @@ def test_other_settings_or_data_are_refused_by_name(word, message, trained, data
 
 
 def test_last_stays_fresh_and_best_stays_best_when_the_score_falls(data, cli, monkeypatch):
-    def source(self):
-        return {"ap50_published": {3: 0.1, 6: 0.5}.get(self.data.trainer.global_step, 0.2)}
-
-    monkeypatch.setattr(Scorer, "source", property(source))
+    set_scores(monkeypatch, lambda step: {3: 0.1, 6: 0.5}.get(step, 0.2))
     cli(*FIT)
     cli(*FIT, "--trainer.max_epochs=3")
     assert [Checkpoint.read(RUN / name).global_step for name in ("best.ckpt", "last.ckpt")] == [

@@ -7,12 +7,12 @@ from tests.data.exports import export
 from tests.helpers import TINY, read_json
 
 
-def test_it_gives_the_runs_figures_without_a_training_split(trained, data, cli):
+def test_it_gives_the_runs_metrics_without_a_training_split(trained, data, cli):
     (data / "clear/ImageSets/Main/train.txt").unlink()
     run = shutil.copytree(trained, Path("checkpoints/tiny"))
     assert "mean_unseen" in cli("validate", "--data.root=data").out
-    figures = read_json(run / "validate-best/metrics.json")
-    assert figures["domains"] == read_json(run / "metrics.json")["domains"]
+    metrics = read_json(run / "validate-best/metrics.json")
+    assert metrics["domains"] == read_json(run / "metrics.json")["domains"]
 
 
 def test_without_a_path_it_takes_the_configs_run_or_lists_the_runs(trained, data, cli):
@@ -46,7 +46,7 @@ def test_only_the_final_scoring_is_analysed_and_all_at_the_sources_threshold(
     assert given == [None, 0.125]
 
 
-def test_it_replaces_its_own_figures_but_not_a_users_or_a_runs(trained, cli):
+def test_it_replaces_its_own_metrics_but_not_a_users_or_a_runs(trained, cli):
     words = "validate", "--ckpt_path", trained / "best.ckpt"
     cli(*words, "--out", trained, error="metrics.json: validate would replace")
     for _ in range(2):
@@ -56,11 +56,11 @@ def test_it_replaces_its_own_figures_but_not_a_users_or_a_runs(trained, cli):
     assert read_json(Path("metrics.json")) == {"mine": 1}
 
 
-def test_the_figures_outlive_a_report_that_cannot_be_written(trained, cli, monkeypatch):
+def test_the_metrics_outlive_a_report_that_cannot_be_written(trained, cli, monkeypatch):
     def fail(*_):
         raise UserError("report.html: cannot write it")
 
-    monkeypatch.setattr("cauvis_lit.commands.validate.write_report", fail)
+    monkeypatch.setattr("cauvis_lit.training.validate.write_report", fail)
     words = "validate", "--ckpt_path", trained / "best.ckpt", "--out=scores"
     cli(*words, error="report.html: cannot write it")
     assert read_json(Path("scores/metrics.json"))["checkpoint"] == "best.ckpt"

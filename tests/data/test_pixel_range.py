@@ -119,7 +119,7 @@ def test_training_gets_the_inputs_of_the_twins(mosaic, thermal):
     inputs = []
     for words in (["--data.root=twins"], ["--data.pixel_range=[7400, 7655]"]):
         data = Settings([str(TINY)], [*words, f"--data.mosaic={mosaic}"]).data()
-        inputs.append(data._steps(None)[Share([[0, 1, 2]], 0, False)].batches[0].images)
+        inputs.append(data.training_steps()[Share([[0, 1, 2]], 0, False)].batches[0].images)
     assert torch.equal(*inputs)
 
 

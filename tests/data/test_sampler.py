@@ -5,15 +5,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cauvis_lit.data.loaders import TrainingSteps, default_workers
-from cauvis_lit.data.sampler import EpochPlan, Share, deal_batches, idle_devices, share_of
+from cauvis_lit.data.loaders import default_workers
+from cauvis_lit.data.sampler import Share, StepPlan, deal_batches, idle_devices, share_of
 from cauvis_lit.training.settings import Settings
 from tests.helpers import TINY, annotation
 
 
 def steps_of(images, epoch, batch, most, ranks):
-    steps = range(math.ceil(images / batch))
-    plans = [EpochPlan(images, 0, epoch, steps, batch, most, rank, ranks) for rank in range(ranks)]
+    plans = [StepPlan(images, 0, batch, most, rank, ranks).epoch(epoch) for rank in range(ranks)]
     shares = list(zip(*plans, strict=True))
     assert all(0 < len(item) <= most for step in shares for s in step for item in s.batches)
     return [[i for s in step if not s.idle for item in s.batches for i in item] for step in shares]
@@ -55,8 +54,7 @@ def test_all_ranks_validate_equally_many_of_the_same_batches(images, size, ranks
 def test_training_leaves_difficult_boxes_out_and_flips_anew_each_epoch(data):
     text = annotation(("disc", 1, 1, 50, 50), ("square", 1, 1, 50, 50, "<difficult>1</difficult>"))
     (data / "clear/Annotations/clear_train_000.xml").write_text(text)
-    source = Settings([str(TINY)]).data()
-    steps = TrainingSteps(source.training_split, source.pipeline, seed=0)
+    steps = Settings([str(TINY)]).data().training_steps()
     batches = [steps[Share([[0]], epoch, False)].batches[0] for epoch in range(12)]
     assert all(batch.targets.counts == [1] for batch in batches)
     assert len({batch.targets.boxes[0, 0, 0].item() for batch in batches}) == 2

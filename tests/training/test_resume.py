@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from cauvis_lit.data.sampler import EpochPlan
-from cauvis_lit.training.callbacks.evaluation import Scorer
+from cauvis_lit.data.sampler import StepPlan
+from cauvis_lit.training.callbacks.evaluation import Evaluator
 from cauvis_lit.training.checkpoint import Checkpoint
 from cauvis_lit.training.log import RunLog
 from cauvis_lit.training.module import DetectionModule
@@ -110,7 +110,7 @@ def test_logs_go_on_without_repeats_after_a_crash(data, cli, during_step):
     assert [event.step for event in events] == [1, 2, 3, 4, 5, 6]
 
 
-def test_the_logs_of_a_run_from_before_they_were_continued_are_kept():
+def test_a_new_run_keeps_the_logs_of_earlier_ones():
     Path("logs/version_1").mkdir(parents=True)
     Path("logs/version_1/metrics.csv").write_text("step\n3\n")
     log = RunLog(Path(), [])
@@ -156,7 +156,7 @@ def test_the_average_is_what_is_scored(data, cli, monkeypatch):
     def note(self, trainer, module, *_):
         seen.append(module.detector.neck.norms[0].bias.clone())
 
-    monkeypatch.setattr(Scorer, "on_validation_batch_start", note)
+    monkeypatch.setattr(Evaluator, "on_validation_batch_start", note)
     cli(*FIT, "--model.average_decay=0.9", "--trainer.max_epochs=1")
     assert all(torch.equal(bias, weights(RUN / "best.ckpt")["neck.norms.0.bias"]) for bias in seen)
     assert len(seen) == 15
@@ -176,9 +176,12 @@ def test_early_stopping_counts_across_starts_and_stays_stopped(data, cli):
     assert_same_run(RUN, Path("unbroken"))
 
 
-@pytest.mark.parametrize("name", ["EMAWeightAveraging", "ModelCheckpoint"])
-def test_callbacks_that_would_not_resume_are_refused(name, data, cli):
-    cli(*FIT, f"--trainer.callbacks+={name}", error=f"{name} would not resume exactly")
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [("EMAWeightAveraging", "model.average_decay"), ("ModelCheckpoint", "save_every_minutes")],
+)
+def test_callbacks_that_would_not_resume_are_refused(name, advice, data, cli):
+    assert advice in cli(*FIT, f"--trainer.callbacks+={name}", error=name).err
 
 
 @given(st.integers(1, 60), st.lists(st.sampled_from([1, 2, 3, 6]), min_size=10, max_size=10))
@@ -186,7 +189,7 @@ def test_each_image_is_seen_once_however_the_devices_change(images, ranks_by_ste
     seen = Counter()
     for step, ranks in zip(range(-(-images // 6)), ranks_by_step, strict=False):
         for rank in range(ranks):
-            share = EpochPlan(images, 0, 1, range(step, 10), 6, 2, rank, ranks)[0]
+            share = StepPlan(images, 0, 6, 2, rank, ranks).epoch(1)[step]
             seen.update([] if share.idle else [i for batch in share.batches for i in batch])
     assert seen == Counter(range(images))
 

@@ -4,7 +4,7 @@ import pytest
 from lightning import Fabric
 
 from cauvis_lit.errors import UserError
-from cauvis_lit.training.callbacks.evaluation import Scorer
+from cauvis_lit.training.callbacks.evaluation import Evaluator
 from cauvis_lit.training.config_files import PACKAGED, read_config
 from cauvis_lit.training.schedule import Schedule
 from cauvis_lit.training.settings import Settings
@@ -98,7 +98,7 @@ def test_a_shortened_run_has_the_rates_of_a_new_one(data, cli):
 
 def test_a_run_that_was_stopped_before_its_last_scoring_is_lengthened(data, cli, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Scorer, "on_validation_start", lambda *_: 1 / 0)
+        patch.setattr(Evaluator, "on_validation_start", lambda *_: 1 / 0)
         cli(*FIT, "--trainer.max_steps=2", error="ZeroDivisionError")
     cli(*FIT)
     rows = [row for row in read_log(RUN) if row["loss"]]

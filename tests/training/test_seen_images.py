@@ -9,7 +9,7 @@ from cauvis_lit.data.checks.splits import SHARED, remarks
 from cauvis_lit.errors import UserError
 from cauvis_lit.training.checkpoint import Checkpoint
 from cauvis_lit.training.loading import settings_of
-from cauvis_lit.training.seen_images import prepare_split, record_images, trained_on
+from cauvis_lit.training.seen_images import avoid_seen_images, keep_split, record_images, trained_on
 from cauvis_lit.training.settings import Settings
 from tests.data.exports import contents, export, load
 from tests.helpers import TINY, read_json
@@ -40,21 +40,25 @@ def fixed_bytes(root):
 
 def checkpoint(root, start_from=None, record=None):
     """As `fit` writes it, but without weights. With a record, it has no hashes."""
-    settings = Settings([str(TINY)], [*ANY, f"--data.root={root}"])
-    earlier = prepare_split(settings.data(), None, start_from)
+    settings = Settings(
+        [str(TINY)], [*ANY, f"--data.root={root}", f"--start_from={start_from or 'null'}"]
+    )
     values = {key: settings.as_dict()[key] for key in ("model", "data")}
     values["data"]["reader"]["init_args"]["divided"] = record
-    hashes = None if record else record_images(settings.data(), earlier)
+    hashes = None if record else record_images(settings.data())
     Checkpoint(Path(f"{root}.ckpt"), values, {}, None, training={}, images=hashes).write()
     return f"{root}.ckpt"
 
 
 def val_of(root, start_from=None, last="none", **options):
     data = load(root, **options)
-    seen = prepare_split(
-        data, Checkpoint.read(Path(last)) if Path(last).exists() else None, start_from
+    if Path(last).exists():
+        keep_split(Checkpoint.read(Path(last)), data)
+    elif start_from:
+        avoid_seen_images(Checkpoint.read(Path(start_from)), data)
+    return set(contents(data, data.domains["val"])), "\n".join(
+        remarks(data, True, data.seen_before)
     )
-    return set(contents(data, data.domains["val"])), "\n".join(remarks(data, True, seen))
 
 
 def validate(path, root):

@@ -10,10 +10,10 @@ from tests.helpers import TINY, random_targets
 from tests.stops import read_log
 
 
-def take(module, batches, epoch=0):
+def take(module, batches):
     module = copy.deepcopy(module)
     model, optimizer = Fabric(accelerator="cpu").setup(module, module.configure_optimizers())
-    return module.take_step(Step(batches, epoch), model, optimizer), optimizer
+    return module.take_step(Step(batches, 0, steps_per_epoch=1), model, optimizer), optimizer
 
 
 def test_the_loss_is_divided_once_by_the_boxes_of_the_whole_step(module):
@@ -28,11 +28,13 @@ def test_the_loss_is_divided_once_by_the_boxes_of_the_whole_step(module):
     torch.testing.assert_close(apart, together, rtol=1e-4, atol=0)
 
 
-@pytest.mark.parametrize(("epoch", "rates"), [(0, [1e-3, 1e-4]), (1, [1e-4, 1e-5])])
-def test_the_adapter_learns_at_a_tenth_and_both_rates_drop(module, epoch, rates):
+def test_the_adapter_learns_at_a_tenth_and_both_rates_drop(module):
+    def rates(optimizer):
+        return [group["lr"] for group in optimizer.param_groups]
+
+    assert rates(module.configure_optimizers()) == pytest.approx([1e-3, 1e-4])
     batch = TrainingBatch(torch.randint(256, (1, 3, 48, 48)), random_targets(2), 0)
-    _, optimizer = take(module, [batch], epoch)
-    assert [group["lr"] for group in optimizer.param_groups] == pytest.approx(rates)
+    assert rates(take(module, [batch])[1]) == pytest.approx([1e-4, 1e-5])
 
 
 def test_the_rate_warms_up_across_a_resume(data, cli):

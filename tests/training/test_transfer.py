@@ -2,8 +2,9 @@ from pathlib import Path
 
 import torch
 
+from cauvis_lit.training.checkpoint import Checkpoint
 from cauvis_lit.training.settings import Settings
-from cauvis_lit.training.transfer import start_from
+from cauvis_lit.training.transfer import known_classes, start_from
 from tests.helpers import TINY, weights
 
 
@@ -11,7 +12,8 @@ def test_known_classes_keep_their_rows_and_new_ones_start_anew(trained):
     classes = ["Triangle", "star", "disc", "moon"]
     detector = Settings([str(TINY)], [f"--data.classes={classes}"]).module().detector
     fresh = {name: tensor.clone() for name, tensor in detector.state_dict().items()}
-    assert start_from(trained / "best.ckpt", detector, classes) == ["Triangle", "disc"]
+    start_from(checkpoint := Checkpoint.read(trained / "best.ckpt"), detector, classes)
+    assert known_classes(checkpoint, classes) == {0: 2, 2: 0}
     old, resized = weights(trained / "best.ckpt"), 0
     for name, tensor in detector.state_dict().items():
         if tensor.shape != old[name].shape:

@@ -1,1 +1,1 @@
-"""The Lightning callbacks of `fit`."""
+"""Lightning callbacks. The module brings EMA, evaluation and the loss monitor; `fit`, the rest."""

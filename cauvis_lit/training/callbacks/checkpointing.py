@@ -1,141 +1,131 @@
-"""Saving a run, and putting it back where it was."""
+"""Saving a run as `last.ckpt` and `best.ckpt`, and resuming it exactly.
+
+Lightning's `ModelCheckpoint` writes a file elsewhere and moves it, which a kill can corrupt, and
+its `last.ckpt` goes stale. Here the step count is the whole position of a run.
+"""
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from lightning import LightningModule, Trainer
+from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch import callbacks
 from lightning.pytorch.utilities import move_data_to_device
 
-from cauvis_lit.distributed.signals import watch
 from cauvis_lit.errors import UserError
-from cauvis_lit.training.callbacks.ema import Averager
-from cauvis_lit.training.callbacks.evaluation import Scorer
-from cauvis_lit.training.callbacks.loss_monitor import LossMonitor
-from cauvis_lit.training.callbacks.stopping import Ending
+from cauvis_lit.training.callbacks.stopping import ValidateLastStep
 from cauvis_lit.training.checkpoint import Checkpoint
 from cauvis_lit.training.log import RunLog
+from cauvis_lit.training.module import DetectionModule
+from cauvis_lit.training.private_apis import move_loop_to
 from cauvis_lit.training.run import Run
-from cauvis_lit.utils.console import err
-
-_DECIDES = "ap50_published"  # Of the source domain: no unseen image may choose a checkpoint.
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True)
+class RunLength:
+    total_steps: int
+    steps_per_epoch: int
+
+    def ends_epoch(self, step: int) -> bool:
+        return step % self.steps_per_epoch == 0 or step == self.total_steps
+
+
 class Saver(callbacks.Checkpoint):
-    """Keeps `last.ckpt` and `best.ckpt`. Lightning calls a callback of this kind after all others.
+    """Saves the run before each validation and after it, so a signal never waits for one.
 
-    Lightning's own checkpoints are written elsewhere and moved, which a kill can ruin; its `last`
-    goes stale; and it resumes at the wrong images. Here the step count is the whole position.
-
-    A run is saved before each validation as well as after it, so a signal need not wait for one.
+    Args:
+        run: The folder.
+        log: Its position is saved too.
+        length: Of the run.
+        constants: The entries of `Checkpoint.training` that training does not change.
+        best_score: That of `best.ckpt`, in a resumed run.
     """
 
-    run: Run
-    settings: Mapping[str, Any]
-    run_log: RunLog
-    monitor: LossMonitor
-    averager: Averager
-    scorer: Scorer
-    ending: Ending
-    identity: dict[str, Any] = field(default_factory=dict)
-    images: dict[str, Any] | None = None
-    compiled: bool = False
-    pass_size: int | None = None  # The images of a forward pass, where the run chose them.
-    resumed: Checkpoint | None = None
+    def __init__(
+        self,
+        run: Run,
+        log: RunLog,
+        length: RunLength,
+        constants: Mapping[str, Any],
+        best_score: float = -math.inf,
+    ) -> None:
+        self.run, self.run_log, self.length, self.constants = run, log, length, constants
+        self._best_score, self._score, self._saved_step = best_score, -math.inf, -1
 
-    def __post_init__(self) -> None:
-        self.data = self.scorer.data
-        self._best, self._score = -math.inf, -math.inf
-
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self.resumed is None:
-            return
-        step, state = self.resumed.global_step, self.resumed.training
-        assert state is not None
-        self.resumed, self._best = None, state["best_score"]
-        # A run that was to end within an epoch may have been made longer since.
-        self.data.scoring_due = state.get("scoring_due", False) and self._closes(trainer, step)
-        trainer.optimizers[0].load_state_dict(state["optimizer"])
-        for group in trainer.optimizers[0].param_groups:
-            group["steps"] = step  # The schedule's position, which not every checkpoint holds.
-        if scaler := state.get("loss_scaler"):
-            trainer.precision_plugin.load_state_dict(scaler)
-        for callback in trainer.callbacks:  # type: ignore[attr-defined]
-            if callback.state_key in state["callbacks"]:
-                callback.load_state_dict(state["callbacks"][callback.state_key])
-        epochs: Any = trainer.fit_loop.epoch_progress.current
-        steps = trainer.fit_loop.epoch_loop
-        epoch = (step - self.data.scoring_due) // self.data.steps_per_epoch(trainer)
-        epochs.processed = epochs.completed = epoch
-        steps.manual_optimization.optim_step_progress.total.completed = step
-        steps._batches_that_stepped = step - self.data.scoring_due
-
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        watch.unsaved = True
-
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        closes = trainer.should_stop or self._closes(trainer, trainer.global_step)
-        if (closes or self.ending.save_due) and not self.data.scoring_due:
-            self._save(trainer, scoring_due=closes)
-        if self.ending.stop:
-            raise self.ending.stop
-
-    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        watch.unsaved = False
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:  # type: ignore[override]
+        if trainer.should_stop or self.length.ends_epoch(trainer.global_step):
+            self._save(trainer, validation_due=True)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        assert isinstance(pl_module, DetectionModule)
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
-            watch.unsaved, self._score = True, self.scorer.source[_DECIDES] or 0.0
-            if trainer.is_global_zero:
-                err.print(
-                    f"epoch {trainer.current_epoch + 1}  validation: {_DECIDES} {self._score:.1%}"
-                )
+            self._score = pl_module.evaluator.main_score
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.data.scoring_due = False
-        self._save(trainer, scoring_due=False)
+        self._save(trainer, validation_due=False)
 
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        watch.unsaved = False
+    def save_step(self, trainer: Trainer) -> None:
+        """Save the step that has just ended, unless it is saved already."""
+        if self._saved_step != trainer.global_step:
+            self._save(trainer, validation_due=False)
 
-    def _closes(self, trainer: Trainer, step: int) -> bool:
-        """Whether this step is the last of an epoch or of the run."""
-        data = self.data
-        return step % data.steps_per_epoch(trainer) == 0 or step == data.total_steps(trainer)
-
-    def _save(self, trainer: Trainer, scoring_due: bool) -> None:
-        self.monitor.catch_up(trainer)
-        # Until some epoch has been scored, the latest is the best.
-        is_best, self._best = self._score >= self._best, max(self._score, self._best)
+    def _save(self, trainer: Trainer, validation_due: bool) -> None:
+        module = trainer.lightning_module
+        assert isinstance(module, DetectionModule)
+        module.loss_monitor.read_last_step(trainer)
+        # Until the first validation both scores are -inf, so the latest step counts as the best.
+        is_best = self._score >= self._best_score
+        self._best_score, self._score = max(self._score, self._best_score), -math.inf
         if trainer.is_global_zero:
-            self._write(trainer, is_best, scoring_due)
-        trainer.strategy.barrier()
-        self._score = -math.inf
-
-    def _write(self, trainer: Trainer, is_best: bool, scoring_due: bool) -> None:
-        states = {c.state_key: c.state_dict() for c in trainer.callbacks}  # type: ignore[attr-defined]
-        with self.averager.averaged():
-            checkpoint = Checkpoint.of(self.averager.detector, self.settings, self.run.best)
-            checkpoint.global_step = step = trainer.global_step
-            checkpoint.images = self.images
+            with module.ema.swapped_in():
+                checkpoint = Checkpoint.of(module.detector, module.hparams, self.run.best)
+            checkpoint.global_step, checkpoint.images = trainer.global_step, module.image_hashes
             if not all(tensor.isfinite().all() for tensor in checkpoint.state_dict.values()):
-                raise UserError(f"step {step}: the weights are not finite; none is saved")
+                step = trainer.global_step
+                raise UserError(f"step {step}: the weights are not finite, and were not saved")
             if is_best and self.run.last.exists():
-                checkpoint.write()  # First, so that `last` never tells of a best that is not there.
+                checkpoint.write()  # First, so that `last.ckpt` never has a score without its file.
             checkpoint.path = self.run.last
-            checkpoint.training = {
-                "identity": self.identity,
-                "compiled": self.compiled,
-                "optimizer": move_data_to_device(trainer.optimizers[0].state_dict(), "cpu"),
-                "loss_scaler": trainer.precision_plugin.state_dict(),
-                "pass_size": self.pass_size,
-                "best_score": self._best,
-                "scoring_due": scoring_due,
-                "log": self.run_log.position(),
-                "callbacks": {key: state for key, state in states.items() if state},
-            }
+            checkpoint.training = self._training_state(trainer) | {"scoring_due": validation_due}
             checkpoint.write()
             self.run.ensure_best(checkpoint)
+        trainer.strategy.barrier()
+        self._saved_step = trainer.global_step
+
+    def _training_state(self, trainer: Trainer) -> dict[str, Any]:
+        states = {c.state_key: c.state_dict() for c in trainer.callbacks}  # type: ignore[attr-defined]
+        return {
+            **self.constants,
+            "optimizer": move_data_to_device(trainer.optimizers[0].state_dict(), "cpu"),
+            "lr_scheduler": trainer.lr_scheduler_configs[0].scheduler.state_dict(),
+            "loss_scaler": trainer.precision_plugin.state_dict(),
+            "best_score": self._best_score,
+            "log": self.run_log.position(),
+            "callbacks": {key: state for key, state in states.items() if state},
+        }
+
+
+class Resume(Callback):
+    """Restores what `Saver` saved in `Checkpoint.training`, and the position of the loop."""
+
+    def __init__(self, step: int, state: dict[str, Any], length: RunLength) -> None:
+        self.step, self.state, self.length = step, state, length
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        step, state, length, optimizer = self.step, self.state, self.length, trainer.optimizers[0]
+        optimizer.load_state_dict(state.pop("optimizer"))  # Popped, to free the memory.
+        for group in optimizer.param_groups:
+            group["steps"] = step  # Not every checkpoint has this count.
+        trainer.lr_scheduler_configs[0].scheduler.load_state_dict(state.get("lr_scheduler", {}))
+        if scaler := state.get("loss_scaler"):
+            trainer.precision_plugin.load_state_dict(scaler)
+        saved = state.pop("callbacks")
+        for callback in trainer.callbacks:  # type: ignore[attr-defined]
+            if callback.state_key in saved:
+                callback.load_state_dict(saved[callback.state_key])
+        # A run that was to end within an epoch may have been made longer since.
+        due = state.get("scoring_due") and length.ends_epoch(step)
+        end_step = partial(ValidateLastStep(length.total_steps).on_train_batch_end, trainer)
+        move_loop_to(trainer, step, length.steps_per_epoch, end_step if due else None)

@@ -1,11 +1,10 @@
-"""Collecting every rank's detections, and scoring them on the first."""
+"""Gathering the detections of all ranks, and computing the validation metrics."""
 
 from collections import defaultdict
 from typing import Any
 
 import numpy as np
-from lightning import LightningModule, Trainer
-from lightning.pytorch.callbacks import Callback
+from lightning import Callback, LightningModule, Trainer
 
 from cauvis_lit.data import DetectionData, Split
 from cauvis_lit.distributed.collectives import gather
@@ -14,17 +13,20 @@ from cauvis_lit.evaluation.analysis import Analysis, analyse_domain
 from cauvis_lit.evaluation.metrics import METRICS, score_domain, summarise
 from cauvis_lit.structures import BatchDetections, Detections, GroundTruth, ImageBatch
 
-_ByImage = dict[int, tuple[np.ndarray, ...]]  # An image's index gives its boxes, scores and labels.
+MAIN_METRIC = "ap50_published"
+"""It chooses `best.ckpt`, on the source domain alone: no unseen image may choose a checkpoint."""
+
+_ByImage = dict[int, tuple[np.ndarray, ...]]  # Boxes, scores and labels by the image's index.
 
 
 def by_image(found: BatchDetections, indices: list[int]) -> _ByImage:
-    # Copies, as small tensors that stay alive would pin the large blocks around them.
+    # Small tensors that stay alive would fragment the allocator's large blocks, so they are copied.
     arrays = [tensor.cpu().numpy().copy() for tensor in found]
     return dict(zip(indices, zip(*arrays, strict=True), strict=True))
 
 
 def join_images(results: _ByImage, split: Split) -> tuple[Detections, GroundTruth]:
-    """The detections as one table, and the true boxes of their images. It empties `results`."""
+    """The detections as one table, and the ground truth of their images. Empties `results`."""
     indices = sorted(results)
     columns = zip(*(results.pop(index) for index in indices), strict=True)
     boxes, scores, labels = map(np.concatenate, columns)
@@ -33,21 +35,35 @@ def join_images(results: _ByImage, split: Split) -> tuple[Detections, GroundTrut
     return found, split.truth.take(np.isin(split.truth.images, indices))
 
 
-class Scorer(Callback):
-    """After each validation, `metrics` holds its figures on every rank."""
+class Evaluator(Callback):
+    """Logs each domain's metrics as `<domain>/<metric>`. All ranks get the same values."""
 
-    analysing = False
-    """Whether the first rank also keeps, in `analyses`, what a report shows of each domain."""
-
-    def __init__(self, data: DetectionData) -> None:
-        self.data = data
+    def __init__(self) -> None:
         self.metrics: dict[str, Any] = {}
+        """The last validation's metrics, as in `metrics.json`."""
+        self.keep_analyses = False
         self.analyses: dict[str, Analysis] = {}
+        """With `keep_analyses`, on rank 0: what the report shows of each domain."""
         self._found: defaultdict[int, _ByImage] = defaultdict(dict)
 
     @property
-    def source(self) -> dict[str, Any]:
-        return next(iter(self.metrics["domains"].values()))
+    def main_key(self) -> str:
+        return f"{next(iter(self.metrics['domains']))}/{MAIN_METRIC}"
+
+    @property
+    def main_score(self) -> float:
+        return self.flat_metrics().get(self.main_key, 0.0)
+
+    def flat_metrics(self, means: bool = False) -> dict[str, float]:
+        rows = self.metrics["domains"]
+        if means:
+            rows = {name: self.metrics[name] for name in ("mean_all", "mean_unseen")} | rows
+        flat = {f"{name}/{key}": row[key] for name, row in rows.items() for key in METRICS}
+        return {key: value for key, value in flat.items() if value is not None}
+
+    def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._found.clear()
+        self.analyses = {}
 
     def on_validation_batch_end(
         self,
@@ -61,31 +77,32 @@ class Scorer(Callback):
         self._found[dataloader_idx] |= by_image(outputs, batch.indices)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        domains, splits = {}, list(self.data.domains.items())
-        self.analyses = {}
+        data: DetectionData = trainer.datamodule  # type: ignore[attr-defined]
+        domains, names = {}, list(data.domains)
         for number in sorted(self._found):
-            (name, split), found = splits[number], gather(self._found.pop(number))
+            found = gather(self._found.pop(number))
             if trainer.is_global_zero:
-                domains[name] = self._score(name, found, split)
+                domains[names[number]] = self._score(data, names[number], found)
         domains = trainer.strategy.broadcast(domains)
-        if broken := [name for name, figures in domains.items() if not figures]:
+        if broken := [name for name, metrics in domains.items() if not metrics]:
             raise UserError(f"the detections in {broken[0]} are not finite: the model has diverged")
-        self.metrics = summarise(domains, self.data.unseen_names)
-        figures = {f"{name}/{key}": row[key] for name, row in domains.items() for key in METRICS}
-        figures = {key: value for key, value in figures.items() if value is not None}
-        pl_module.log_dict(figures, logger=False)  # For callbacks that watch a figure.
-        if trainer.state.fn != "fit":  # These are the figures of `best.ckpt`, not of this step.
-            figures = {f"best/{key}": value for key, value in figures.items()}
-        for logger in [] if trainer.sanity_checking else trainer.loggers:
-            logger.log_metrics(figures, trainer.global_step)
+        self.metrics = summarise(domains, data.unseen_names)
+        fitting = trainer.state.fn == "fit"
+        metrics = self.flat_metrics(means=not fitting)
+        pl_module.log_dict(metrics, logger=not fitting, reduce_fx="max", sync_dist=True)
+        if fitting and not trainer.sanity_checking:
+            # Lightning would log these one step before the losses of the same step.
+            for logger in trainer.loggers:
+                logger.log_metrics(metrics, trainer.global_step)
+                logger.save()
 
-    def _score(self, name: str, results: _ByImage, split: Split) -> dict[str, Any]:
-        """Over the images that were run: all, unless the number of batches is limited."""
-        images, data = len(results), self.data
-        found, truth = join_images(results, split)
+    def _score(self, data: DetectionData, name: str, results: _ByImage) -> dict[str, Any]:
+        """The metrics of the images that were run, which `limit_val_batches` can make fewer."""
+        images = len(results)
+        found, truth = join_images(results, data.domains[name])
         if not (np.isfinite(found.boxes).all() and np.isfinite(found.scores).all()):
             return {}
-        if self.analysing:
+        if self.keep_analyses:
             source = next(iter(self.analyses.values()), None)
             threshold = source.threshold if source else None
             self.analyses[name] = analyse_domain(found, truth, len(data.classes), threshold)

@@ -1,4 +1,4 @@
-"""Watching the loss: logging it, and ending the run when it is no longer finite."""
+"""Logging the training losses, and ending the run when they are no longer finite."""
 
 import math
 import time
@@ -6,110 +6,119 @@ from typing import Any
 
 import numpy as np
 import torch
-from lightning import LightningModule, Trainer
-from lightning.pytorch.callbacks import Callback
+from lightning import Callback, LightningModule, Trainer
 
 from cauvis_lit.errors import UserError
 from cauvis_lit.utils.console import err
 
-_LEAST_LOSS_SCALE = 2.0**-10  # What still overflows at this scale is not cured by a lower one.
+_MIN_LOSS_SCALE = 2.0**-10  # An overflow at this scale is not cured by a lower one.
 
 
 class LossMonitor(Callback):
-    """Logs the means since its last entry, every `log_every_n_steps` and at each epoch's end.
+    """Logs the mean losses every `log_every_n_steps` steps, and at the end of each epoch.
 
-    On a GPU it reads a step's figures during the next one, after the matcher has waited for the
-    device anyway. Nothing is scored or saved before the last step has been read.
+    `self.log` would make every step wait for the GPU. This reads a step's losses during the next
+    step, when the matcher has waited anyway. The last step is read before any validation or save.
     """
+
+    state_key = "LossMonitor"  # The key in existing checkpoints.
 
     def __init__(self) -> None:
         self._names: list[str] = []
-        self._unread: tuple[int, torch.Tensor] | None = None
-        self._window: list[list[float]] = []
-        self._since, self._earlier = 0.0, 0.0  # The window's seconds before this start of the run.
+        self._unread: tuple[int, torch.Tensor, float] | None = None  # Step, losses, learning rate.
+        self._window: list[list[float]] = []  # The steps since the last log entry.
+        self._started, self._earlier_seconds = 0.0, 0.0  # The latter is from before a resume.
+        self._lr = 0.0
+        self._read_lr: float | None = None  # Of the last step that was read.
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._unread, self._window, self._earlier_seconds = None, [], 0.0
+        self._started = time.perf_counter()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"names": self._names, "window": self._window, "seconds": self._seconds()}
+        window = {"names": self._names, "window": list(self._window)}
+        return window | {"seconds": self._seconds(), "lr": self._read_lr}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._names, self._window = state["names"], state["window"]
-        self._earlier = state["seconds"] if self._window else 0.0
+        self._names, self._window, self._read_lr = state["names"], state["window"], state.get("lr")
+        self._earlier_seconds = state["seconds"] if self._window else 0.0
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        self.read_last_step(trainer)
+        checkpoint["callbacks"][self.state_key] = self.state_dict()
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._since = time.perf_counter()
+        self._started = time.perf_counter()
+
+    def on_before_optimizer_step(
+        self, trainer: Trainer, pl_module: LightningModule, optimizer: torch.optim.Optimizer
+    ) -> None:
+        self._lr = optimizer.param_groups[0]["lr"]
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if not outputs:
-            return
         self._read(trainer)
         self._names, values = list(outputs), torch.stack(list(outputs.values()))
-        self._unread = trainer.global_step, values.to("cpu", non_blocking=True)
+        self._unread = trainer.global_step, values.to("cpu", non_blocking=True), self._lr
         if values.is_cpu:
             self._read(trainer)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.sanity_checking:
-            self._flush(trainer)
+            self.on_train_epoch_end(trainer, pl_module)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._flush(trainer)
+        self.read_last_step(trainer)
+        self._log(trainer, trainer.global_step)
 
-    def catch_up(self, trainer: Trainer) -> None:
+    def read_last_step(self, trainer: Trainer) -> None:
+        """Wait for the device, and raise if the last step's losses are not finite."""
         if self._unread:
             torch.accelerator.synchronize()
             self._read(trainer)
 
     def _seconds(self) -> float:
-        return self._earlier + time.perf_counter() - self._since
-
-    def _flush(self, trainer: Trainer) -> None:
-        self.catch_up(trainer)
-        if self._window:
-            self._log(trainer, trainer.global_step)
+        return self._earlier_seconds + time.perf_counter() - self._started
 
     def _read(self, trainer: Trainer) -> None:
         if not self._unread:
             return
-        (step, values), self._unread = self._unread, None
-        figures = dict(zip(self._names, values.tolist(), strict=True))
-        # The figures are those of all ranks, so all ranks skip or stop together.
-        overflow = not math.isfinite(figures["gradient_norm"])
-        if overflow and figures.get("loss_scale", 0) > _LEAST_LOSS_SCALE:
-            if trainer.is_global_zero:
-                scale = figures["loss_scale"]
-                err.print(
-                    f"step {step} is skipped: float16 overflowed at a loss scale of {scale:g}"
-                )
-        else:
-            _require_finite(figures, step)
-            self._window.append(list(figures.values()))
+        (step, values, self._read_lr), self._unread = self._unread, None
+        metrics = dict(zip(self._names, values.tolist(), strict=True))
+        # The values are the same on all ranks, so all of them skip or stop together.
+        overflow, scale = not math.isfinite(metrics["gradient_norm"]), metrics.get("loss_scale", 0)
+        if not (overflow and scale > _MIN_LOSS_SCALE):
+            _require_finite(metrics, step)
+            self._window.append(list(metrics.values()))
+            trainer.progress_bar_metrics["loss"] = metrics["loss"]
+        elif trainer.is_global_zero:
+            err.print(f"step {step} is skipped: float16 overflowed at a loss scale of {scale:g}")
         every = trainer.log_every_n_steps  # type: ignore[attr-defined]
-        if every and step % every == 0 and self._window:
+        if every and step % every == 0:
             self._log(trainer, step)
 
     def _log(self, trainer: Trainer, step: int) -> None:
-        figures = dict(zip(self._names, np.mean(self._window, 0).tolist(), strict=True))
-        figures["seconds_per_step"] = self._seconds() / len(self._window)
-        figures["lr"] = trainer.optimizers[0].param_groups[0]["lr"]
-        figures["epoch"] = trainer.current_epoch
-        self._window, self._since, self._earlier = [], time.perf_counter(), 0.0
+        if not self._window:
+            return
+        metrics = dict(zip(self._names, np.mean(self._window, 0).tolist(), strict=True))
+        trainer.callback_metrics.update({name: torch.tensor(x) for name, x in metrics.items()})
+        metrics["seconds_per_step"] = self._seconds() / len(self._window)
+        metrics["lr"] = self._read_lr or trainer.optimizers[0].param_groups[0]["lr"]
+        metrics["epoch"] = trainer.current_epoch
+        self._window, self._started, self._earlier_seconds = [], time.perf_counter(), 0.0
         for logger in trainer.loggers:
-            logger.log_metrics(figures, step)
+            logger.log_metrics(metrics, step)
             logger.save()
-        if trainer.is_global_zero:
-            err.print(
-                f"epoch {trainer.current_epoch + 1}  step {step}  loss {figures['loss']:.3f}  "
-                f"{figures['seconds_per_step']:.3f} s a step"
-            )
 
 
-def _require_finite(figures: dict[str, float], step: int) -> None:
-    for name, value in figures.items():
+def _require_finite(metrics: dict[str, float], step: int) -> None:
+    for name, value in metrics.items():
         if not math.isfinite(value):
-            remedy = ", or --trainer.precision 32-true," if "loss_scale" in figures else ""
+            remedy = ", or --trainer.precision 32-true," if "loss_scale" in metrics else ""
             raise UserError(
                 f"step {step}: the {name.replace('_', ' ')} is {value}, not finite. The run has "
-                f"stopped, and its checkpoints are as they were. A lower model.lr{remedy} may help."
+                f"stopped, and its checkpoints are unchanged. A lower model.lr{remedy} may help."
             )

@@ -1,57 +1,79 @@
-"""How training ends: at its last step, which is always scored, or early, on all ranks together."""
+"""How `fit` stops: at its last step, which is always validated, or early on all ranks together."""
 
 import time
+from collections.abc import Callable
 from signal import Signals
 from typing import Any
 
-from lightning import LightningModule, Trainer
-from lightning.pytorch.callbacks import Callback, Timer
+from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint, Timer
 
-from cauvis_lit.data import DetectionData
 from cauvis_lit.distributed.collectives import largest_over_ranks
-from cauvis_lit.distributed.signals import watch
-from cauvis_lit.errors import Stopped, UserError, require_not_negative
+from cauvis_lit.distributed.signals import Watch
+from cauvis_lit.errors import Stopped, UserError
 
-OUT_OF_TIME = 124  # The exit status, as of `timeout`.
+OUT_OF_TIME = 124  # The exit status, the same as that of `timeout`.
 
 
-class Ending(Callback):
-    """Decides after each step whether to save or stop. Stopping changes none of a run's results.
+class ValidateLastStep(Callback):
+    """Lightning would skip this validation within an epoch, or with `check_val_every_n_epoch`."""
 
-    It replaces the Trainer's `max_steps`, which would not score a resumed run's last step.
+    def __init__(self, total_steps: int) -> None:
+        self.total_steps = total_steps
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:  # type: ignore[override]
+        if trainer.global_step == self.total_steps:
+            trainer.should_stop, trainer.check_val_every_n_epoch = True, 1
+
+
+class Interruptions(Checkpoint):
+    """Interrupts training between two steps: to save on a timer, or to save and stop.
+
+    It is a `Checkpoint` callback so that Lightning calls it after the others.
 
     Args:
-        data: Gives the length of the run.
-        max_time: For one start of the run.
+        save: Saves the run. All ranks call it together.
+        watch: Reports signals, and ends the process at once while nothing is unsaved.
+        timer: The time limit of this start of the run.
         save_every_minutes: The longest time between two saves.
     """
 
-    def __init__(self, data: DetectionData, max_time: Any, save_every_minutes: float) -> None:
-        self.data = data
-        self.stop: Stopped | None = None  # For the `Saver` to raise, once it has saved.
-        require_not_negative("", save_every_minutes=save_every_minutes)
-        self.save_due, self._interval, self._next_save = False, 60 * save_every_minutes, 0.0
-        try:
-            self._timer = Timer(max_time, verbose=False)
-        except Exception as error:  # Lightning's own type, or any of `timedelta`'s.
-            raise UserError(f'trainer.max_time: {max_time} is not "DD:HH:MM:SS"') from error
+    def __init__(
+        self, save: Callable[[Trainer], None], watch: Watch, timer: Timer, save_every_minutes: float
+    ) -> None:
+        self.save, self.watch, self.timer = save, watch, timer
+        self._interval, self._next_save = 60 * save_every_minutes, 0.0
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._timer.on_train_start(trainer, pl_module)
-        self._next_save = time.monotonic() + self._interval
+        self.timer.on_train_start(trainer, pl_module)
+        self._next_save, self.watch.unsaved = time.monotonic() + self._interval, True
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        step, left = trainer.global_step, self._timer.time_remaining()  # None without a limit.
-        late = left is not None and left <= 0 and not self.data.scoring_due
-        if step == self.data.total_steps(trainer):
-            trainer.should_stop, trainer.check_val_every_n_epoch, late = True, 1, False
-        mine = watch.signal, late, time.monotonic() >= self._next_save
-        signal, out_of_time, overdue = largest_over_ranks(mine, pl_module.device)
-        self.save_due = bool(signal or out_of_time or overdue)
-        if overdue:
+        left = self.timer.time_remaining()  # None without a limit.
+        late = left is not None and left <= 0 and not trainer.should_stop
+        local = self.watch.signal, late, time.monotonic() >= self._next_save
+        signal, out_of_time, save_due = largest_over_ranks(local, pl_module.device)
+        if signal or out_of_time or save_due:
             self._next_save = time.monotonic() + self._interval
-        where = f"at step {step:,}. The same command goes on from there."
+            self.save(trainer)
+        where = f"at step {trainer.global_step:,}. The same command resumes from there."
         if signal:
-            self.stop = Stopped(f"Stopped by {Signals(signal).name} {where}", 128 + signal)
-        elif out_of_time:
-            self.stop = Stopped(f"Out of time {where}", OUT_OF_TIME)
+            raise Stopped(f"Stopped by {Signals(signal).name} {where}", 128 + signal)
+        if out_of_time:
+            raise Stopped(f"Out of time {where}", OUT_OF_TIME)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.watch.unsaved = False  # The run is saved before each validation.
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.watch.unsaved = trainer.state.fn == "fit" and not trainer.sanity_checking
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.watch.unsaved = False
+
+
+def time_limit(max_time: Any) -> Timer:
+    try:
+        return Timer(max_time, verbose=False)
+    except Exception as error:  # Lightning's own exception, or any of `timedelta`'s.
+        raise UserError(f'trainer.max_time: {max_time} is not "DD:HH:MM:SS"') from error

@@ -1,0 +1,68 @@
+"""Scoring a checkpoint on every domain, and writing `metrics.json` and the report."""
+
+from typing import Any
+
+from lightning import Trainer
+
+from cauvis_lit.data import DetectionData
+from cauvis_lit.data.checks.splits import remarks
+from cauvis_lit.distributed.launch import build_trainer, launch
+from cauvis_lit.distributed.precision import DTYPES
+from cauvis_lit.errors import UserError
+from cauvis_lit.training.callbacks.progress import RunProgress
+from cauvis_lit.training.checkpoint import Checkpoint
+from cauvis_lit.training.loading import restore_module
+from cauvis_lit.training.module import DetectionModule
+from cauvis_lit.training.seen_images import trained_on
+from cauvis_lit.training.settings import Settings
+from cauvis_lit.training.speed.pass_size import size_inference_passes
+from cauvis_lit.utils.console import err, out
+from cauvis_lit.utils.outputs import OutputFolder
+from cauvis_lit.visualization.report import write_report
+from cauvis_lit.visualization.table import metrics_table
+
+
+def validate(checkpoint: Checkpoint, settings: Settings, folder: OutputFolder) -> dict[str, Any]:
+    """What the `validate` command does. Returns the content of `metrics.json`."""
+    data, options = settings.data(), settings.trainer_arguments()
+    if options["limit_val_batches"] == 0:
+        raise UserError("trainer.limit_val_batches: 0 leaves nothing to score")
+    progress = RunProgress(options["enable_progress_bar"])
+    trainer = build_trainer(options | {"logger": False}, [progress])
+    launch(trainer)
+    module, device = restore_module(checkpoint, settings), trainer.strategy.root_device
+    settings.speed().apply(module.detector, trainer.precision, device)
+    size_inference_passes(module.detector, data, device, DTYPES[trainer.precision])
+    data.check_validation_limit(trainer)
+    if trainer.is_global_zero:
+        folder.claim(["metrics.json"])
+        for line in remarks(data, training=False, trained_on=trained_on(checkpoint, data)):
+            err.print(line)
+    return score_and_report(trainer, module, data, checkpoint, folder)
+
+
+def score_and_report(
+    trainer: Trainer,
+    module: DetectionModule,
+    data: DetectionData,
+    checkpoint: Checkpoint,
+    folder: OutputFolder,
+    **extra_entries: object,
+) -> dict[str, Any]:
+    """Score the module, which must hold the checkpoint's weights."""
+    evaluator = module.evaluator
+    evaluator.keep_analyses = True
+    trainer.validate(module, data, verbose=False)
+    scored = {"checkpoint": checkpoint.path.name, "checkpoint_step": checkpoint.global_step}
+    metrics = evaluator.metrics | scored | extra_entries
+    if trainer.is_global_zero:
+        out.print(metrics_table(metrics))
+        folder.claim(["metrics.json"])  # Again, because a run may have taken days.
+        try:
+            run = checkpoint.path.parent
+            report = write_report(folder, run, metrics, evaluator.analyses, data.domains)
+        finally:
+            folder.write_json("metrics.json", metrics)  # Last, since it marks a run as finished.
+        out.print(f"The metrics of {checkpoint.path} are in {folder.path / 'metrics.json'}.")
+        out.print(f"Curves, a threshold and the worst images are in {report}.")
+    return metrics

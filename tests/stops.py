@@ -4,12 +4,10 @@ import csv
 import json
 import os
 import random
-import subprocess
 import sys
 import tempfile
 import threading
 import time
-from contextlib import suppress
 from pathlib import Path
 from signal import SIGINT, SIGKILL, SIGTERM, SIGUSR1, Signals
 
@@ -19,10 +17,12 @@ from lightning.pytorch.callbacks import Callback
 from cauvis_lit.data.synthetic import write_shapes
 from cauvis_lit.training.checkpoint import Checkpoint
 from tests.helpers import TINY, read_json
+from tests.processes import Process
 
 MOMENTS = ("start-up", "accumulation", "last batch", "save", "validation", "any")
 SIGNALS = (SIGTERM, SIGUSR1, SIGKILL)
 TARGETS = ("group", 0, 1)
+STOPPER = "--trainer.callbacks+=tests.stops.Stopper"
 
 
 class Stopper(Callback):
@@ -58,38 +58,14 @@ class Stopper(Callback):
         timer.start()
 
     def on_train_batch_start(self, trainer, module, step, _):
-        if step.batches and trainer.global_step % 3 == 2:
+        if trainer.global_step % 3 == 2:
             self.reach("last batch")
 
 
-def start(folder, *words, **environment):
-    """`fit` in a process group of its own."""
-    paths = os.pathsep.join([str(Path(__file__).parent.parent), *sys.path[1:]])
-    return subprocess.Popen(
-        [sys.executable, "-m", "cauvis_lit", "fit", "-c", TINY, *map(str, words)],
-        cwd=folder,
-        env=os.environ | {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1"} | environment,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        start_new_session=True,
-    )
-
-
-def finish(process):
-    """Its status and output. The pipe closes only when no rank or worker is left."""
-    try:
-        process.wait(240)
-        printed = process.communicate(timeout=4)[0]
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, SIGKILL)
-    assert "Traceback" not in printed, printed
-    return process.returncode, printed
-
-
-def words_for(data, epochs):
+def fit_argv(data, epochs):
     return (
+        "fit",
+        f"--config={TINY}",
         f"--data.root={data}",
         "--trainer.default_root_dir=run",
         "--trainer.devices=2",
@@ -102,10 +78,9 @@ def words_for(data, epochs):
     )
 
 
-def stop_once(folder, words, moment, number, target, delay=0.0):
+def stop_once(folder, argv, moment, number, target, delay=0.0):
     stop = json.dumps([moment, number, target, delay])
-    process = start(folder, *words, "--trainer.callbacks+=tests.stops.Stopper", STOP=stop)
-    status, printed = finish(process)
+    status, printed = Process(*argv, STOPPER, folder=folder, STOP=stop).finish()
     assert status in (128 + number, -SIGKILL), printed
     last = folder / "run/last.ckpt"
     saved = Checkpoint.read(last).global_step if last.exists() else 0
@@ -138,16 +113,16 @@ def trial(count, folder):
     stops = [(m, s, t) for m in MOMENTS for s in SIGNALS for t in TARGETS if (m, t) != ("save", 1)]
     stops = (draw.sample([*stops, ("any", SIGINT, "group")], len(stops) + 1) * count)[:count]
     write_shapes(folder / "data", training=9, held_out=5)
-    words = words_for(folder / "data", epochs=count)
+    argv = fit_argv(folder / "data", epochs=count)
     for name in ("unbroken", "broken"):
         (folder / name).mkdir()
     for stop in stops:
-        saved = stop_once(folder / "broken", words, *stop, draw.uniform(0, 1))
+        saved = stop_once(folder / "broken", argv, *stop, draw.uniform(0, 1))
         print(stop[0], stop[1].name, stop[2], "saved step", saved, flush=True)
     for name in ("unbroken", "broken"):
-        assert finish(start(folder / name, *words))[0] == 0
+        assert Process(*argv, folder=folder / name).finish()[0] == 0
     assert_same_run(folder / "broken/run", folder / "unbroken/run")
-    print(f"After {count} stops the weights, scores and log equal those of an unbroken run.")
+    print(f"After {count} stops the weights, scores and log equal those of an uninterrupted run.")
 
 
 if __name__ == "__main__":

@@ -45,7 +45,8 @@ class Pipeline:
         self._flip = albumentations.HorizontalFlip(p=flip_probability)
         lighting = [_photometric(photometric)] if photometric else []
         self._built_in = _with_boxes([self._resize, self._flip, *lighting])
-        self._custom = _with_boxes(transforms) if transforms else None
+        # Without `NoOp`, albumentations warns if none of the transforms is geometric.
+        self._custom = _with_boxes([*transforms, albumentations.NoOp()]) if transforms else None
 
     def batch(self, images: Sequence[np.ndarray]) -> Inputs:
         """RGB images [H, W, 3] of any sizes, as the arguments of `Detector.detect`."""

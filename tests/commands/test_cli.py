@@ -1,4 +1,6 @@
 import json
+import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -7,15 +9,57 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from tests.helpers import TINY, in_new_process, read_json
+from cauvis_lit.cli import _HELP, main
+from cauvis_lit.training.settings import Settings, flatten
+from tests.helpers import TINY, read_json
+from tests.processes import Process, on_ranks
 
 
-@pytest.mark.parametrize("words", [["--help"], ["fit", "--help"]])
-def test_help_imports_nothing_heavy(words):
-    command = [sys.executable, "-X", "importtime", "-m", "cauvis_lit", *words]
+@pytest.mark.parametrize("argv", [["--help"], ["fit", "--help"]])
+def test_help_imports_nothing_heavy(argv):
+    command = [sys.executable, "-X", "importtime", "-m", "cauvis_lit", *argv]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "usage: cauvis-lit" in result.stdout
     assert "torch" not in result.stderr
+
+
+def test_help_lists_only_keys_that_exist():
+    listed = set(re.findall(r"--([\w.]+)", "".join(_HELP.values())))
+    assert listed - flatten(Settings(["custom_small"]).values).keys() == {"data.domains.NAME"}
+
+
+@pytest.mark.parametrize(
+    ("argv", "parts"),
+    [
+        (["fit", "--data.help"], ["--data.mosaic 0.75", "--data.transforms []", "albumentations"]),
+        (["predict", "--model.help"], ["--model.optimizer null", "See --model.head.help"]),
+        (["fit", "-c", TINY, "--model.head.help"], ["DINO", "--model.head.queries 12"]),
+        (["fit", "--model.loss.focal.help"], ["--model.loss.focal.gamma 2.0"]),
+        (["fit", "--trainer.help"], ["--trainer.max_epochs 12", "number of epochs"]),
+    ],
+)
+def test_a_groups_help_has_its_values_and_descriptions(argv, parts, cli):
+    printed = cli(*argv).out
+    assert [part for part in parts if part not in printed] == []
+
+
+@pytest.mark.parametrize(
+    ("option", "meant"),
+    [
+        ("--max_epochs", "--trainer.max_epochs"),
+        ("--modle.lr", "--model.lr"),
+        ("--confg", "--config"),
+    ],
+)
+def test_an_unknown_option_gets_a_suggestion(option, meant, capsys):
+    with pytest.raises(SystemExit):
+        main(["fit", option, "3"])
+    assert f"did you mean {meant}?" in capsys.readouterr().err
+
+
+def test_printing_the_settings_reads_no_data(cli, monkeypatch, tmp_path):
+    monkeypatch.delattr(Settings, "data")
+    assert "classes: null" in cli("fit", "--data.root", tmp_path, "--print_config").out
 
 
 def test_the_model_does_not_import_lightning():
@@ -24,10 +68,10 @@ def test_the_model_does_not_import_lightning():
 
 
 def test_benchmark_prints_json_alone():
-    result = in_new_process("benchmark", "-c", TINY, "--batch_size=3", "--devices=2", "--json")
-    figures = json.loads(result.stdout)
-    assert min(figures[key] for key in ("train_s", "infer_s", "peak_gib")) > 0
-    assert (figures["batch_size"], figures["devices"], figures["precision"]) == (3, 2, "32-true")
+    argv = "benchmark", "-c", TINY, "--batch_size=3", "--devices=2", "--steps=1", "--json"
+    result = json.loads(Process(*argv).finish()[1])
+    assert min(result[key] for key in ("train_s", "infer_s", "peak_gib")) > 0
+    assert (result["batch_size"], result["devices"], result["precision"]) == (3, 2, "32-true")
 
 
 def test_the_demo_learns_scores_and_draws(cli):
@@ -40,12 +84,11 @@ def test_the_demo_learns_scores_and_draws(cli):
     assert len(list(Path("cauvis-demo/detections").glob("*.jpg"))) == 8
 
 
-def test_the_demo_draws_after_training_on_two_ranks_in_bf16():
+def test_the_demo_draws_after_training_on_two_ranks_in_bf16(shapes):
     vit = "--model.backbone.name=test_vit", "--model.backbone.pretrained=false"
-    hardware = "--trainer.accelerator=cpu", "--trainer.devices=2", "--trainer.precision=bf16-mixed"
-    short = "--model.backbone.taps=[0, 1, 2]", "--trainer.max_steps=1"
-    result = in_new_process("demo", *vit, *hardware, *short)
-    assert result.returncode == 0, result.stderr
+    short = "--trainer.max_steps=1", "--trainer.limit_val_batches=1", "--data.image_size=64"
+    shutil.copytree(shapes, "cauvis-demo/data")
+    on_ranks(2, "demo", *vit, "--model.backbone.taps=[0, 1, 2]", *short, "--trainer.precision=bf16")
     assert Path("cauvis-demo/detections/detections.json").exists()
 
 

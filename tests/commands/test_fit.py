@@ -1,5 +1,6 @@
 import csv
 import fcntl
+import os
 import shutil
 from pathlib import Path
 
@@ -11,7 +12,8 @@ from cauvis_lit.evaluation.metrics import METRICS
 from cauvis_lit.training.callbacks.evaluation import Evaluator
 from cauvis_lit.training.checkpoint import Checkpoint
 from cauvis_lit.training.module import DetectionModule
-from tests.helpers import TINY, annotation, in_new_process, read_json, weights
+from tests.helpers import TINY, annotation, read_json, weights
+from tests.processes import Process
 
 RUN = Path("checkpoints/tiny")
 FIT = "fit", "--config", TINY
@@ -174,11 +176,19 @@ def test_a_run_that_another_job_holds_is_refused(data):
     RUN.mkdir(parents=True)
     with (RUN / ".lock").open("w") as lock:
         fcntl.lockf(lock, fcntl.LOCK_EX)
-        result = in_new_process(*FIT)
-    assert (result.returncode, result.stderr) == (
-        1,
-        f"error: {RUN}: another job is using this run\n",
+        assert Process(*FIT).finish() == (1, f"error: {RUN}: another job is using this run\n")
+
+
+def test_last_is_read_once_and_must_not_change_before_the_lock(trained, data, cli, monkeypatch):
+    shutil.copytree(trained, RUN)
+    read, names = Checkpoint.read, []
+    monkeypatch.setattr(Checkpoint, "read", lambda path: names.append(path.name) or read(path))
+    cli(*FIT, "--trainer.max_steps=7", "--trainer.max_epochs=3")
+    assert names == ["last.ckpt", "best.ckpt"]
+    monkeypatch.setattr(
+        "cauvis_lit.training.fit.launch", lambda _: os.utime(RUN / "last.ckpt", (0, 0))
     )
+    cli(*FIT, error="another job is using this run")
 
 
 def test_the_data_is_left_as_it_was_and_what_is_left_out_is_counted(data, cli):

@@ -1,8 +1,6 @@
-"""Two real processes on the CPU."""
+"""Several real processes on the CPU."""
 
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -18,7 +16,6 @@ from cauvis_lit.training.settings import Settings
 from tests.helpers import (
     TINY,
     annotation,
-    in_new_process,
     label_own_detections,
     random_targets,
     read_json,
@@ -26,13 +23,45 @@ from tests.helpers import (
     weights,
     write_video,
 )
+from tests.processes import on_ranks
 from tests.stops import read_log
 
+STOCK_TRAINER = """
+import sys
+from lightning import Trainer
+from cauvis_lit.training.settings import Settings
 
-def on_two_ranks(*words):
-    result = in_new_process(*words, "--trainer.devices=2", "--trainer.accelerator=cpu")
-    assert result.returncode == 0, result.stderr
-    return result
+settings = Settings([sys.argv[1]], sys.argv[2:])
+trainer, module = Trainer(max_epochs=2, accelerator="cpu", devices=2), settings.module()
+trainer.fit(module, datamodule=settings.data())
+trainer.save_checkpoint("mine.ckpt")
+trainer.validate(module, datamodule=settings.data())
+assert module.evaluator.metrics["domains"]["foggy"]["images"] == 5
+assert [len(batches) for batches in trainer.predict(module, datamodule=settings.data())] == [3, 3]
+"""
+FABRIC_LOOP = re.search(
+    "```python\n(.*?)```", Path(__file__).parents[2].joinpath("docs/slurm.md").read_text(), re.S
+)[1]
+RECIPE = "--model.lr_drop_epochs=null", "--model.lr_drop_fraction=0.7"
+
+
+def on_two_ranks(*argv):
+    return on_ranks(2, *argv)
+
+
+@pytest.mark.parametrize(
+    ("script", "more"),
+    [(STOCK_TRAINER, ["--model.average_decay=0.9"]), (FABRIC_LOOP, [])],
+    ids=["a stock Trainer", "the Fabric loop of the docs"],
+)
+def test_another_loop_reaches_the_weights_of_fit(script, more, data):
+    for file in sorted(data.glob("clear/Annotations/clear_train_*"))[4:]:
+        file.write_text(annotation())  # So that some ranks have no boxes in a step.
+    Path("loop.py").write_text(script)
+    on_two_ranks("loop.py", TINY, *RECIPE, *more)
+    on_two_ranks("fit", "-c", TINY, *RECIPE, *more)
+    theirs, ours = weights(Path("mine.ckpt")), weights(Path("checkpoints/tiny/last.ckpt"))
+    torch.testing.assert_close(theirs, ours, rtol=0, atol=0)
 
 
 def test_two_ranks_make_the_updates_of_one_that_accumulates(trained, data):
@@ -49,8 +78,7 @@ def test_two_ranks_make_the_updates_of_one_that_accumulates(trained, data):
 def test_three_ranks_share_a_step_of_two_images(data, cli):
     fit = "fit", "-c", TINY, "--data.batch_size=2", "--trainer.max_steps=3"
     cli(*fit, "--trainer.default_root_dir=one")
-    result = in_new_process(*fit, "--trainer.default_root_dir=three", "--trainer.devices=3")
-    assert "1 of 3 devices will idle" in result.stderr
+    assert "1 of 3 devices will idle" in on_ranks(3, *fit, "--trainer.default_root_dir=three")
     one, three = (float(read_log(Path(run))[0]["loss"]) for run in ("one", "three"))
     assert three == pytest.approx(one, rel=1e-3)
 
@@ -63,11 +91,11 @@ def test_bf16_trains_and_validates_when_a_rank_has_no_boxes(data):
     assert (metrics["run_steps"], metrics["domains"]["foggy"]["images"]) == (10, 5)
 
 
-def test_one_rank_and_two_give_the_same_figures_on_an_odd_number_of_images(trained, data, cli):
+def test_one_rank_and_two_give_the_same_metrics_on_an_odd_number_of_images(trained, data, cli):
     label_own_detections(cli, trained / "best.ckpt", data)
-    words = "--ckpt_path", trained / "best.ckpt", "--data.root=data"
-    cli("validate", *words, "--out=one")
-    on_two_ranks("validate", *words, "--out=two")
+    argv = "--ckpt_path", trained / "best.ckpt", "--data.root=data"
+    cli("validate", *argv, "--out=one")
+    on_two_ranks("validate", *argv, "--out=two")
     one, two = (read_json(Path(name, "metrics.json")) for name in ("one", "two"))
     assert 0 < one["domains"]["clear"]["ap50"] < 1
     assert two["domains"] == one["domains"]
@@ -75,9 +103,9 @@ def test_one_rank_and_two_give_the_same_figures_on_an_odd_number_of_images(train
 
 def test_one_rank_and_two_predict_the_same(trained, data, cli):
     write_video("data/foggy/clip.avi", scenes(3))
-    words = ["predict", "--ckpt_path", trained / "best.ckpt", "--source=data/foggy"]
-    cli(*words, "--threshold=0", "--out=one")
-    on_two_ranks(*words, "--threshold=0", "--out=two")
+    argv = ["predict", "--ckpt_path", trained / "best.ckpt", "--source=data/foggy"]
+    cli(*argv, "--threshold=0", "--out=one")
+    on_two_ranks(*argv, "--threshold=0", "--out=two")
     one, two = (read_json(Path(name, "detections.json")) for name in ("one", "two"))
     for key in ("image", "frame"):
         assert [item.get(key) for item in two] == [item.get(key) for item in one]
@@ -86,23 +114,13 @@ def test_one_rank_and_two_predict_the_same(trained, data, cli):
 
 def test_one_rank_and_two_are_as_robust(trained, data, cli):
     label_own_detections(cli, trained / "best.ckpt", data)
-    words = "robustness", "--ckpt_path", trained / "best.ckpt", "--data.root=data"
-    words += "--corruptions=impulse_noise", "--severities=1"
-    cli(*words, "--out=one")
-    on_two_ranks(*words, "--out=two", "--data.num_workers=1")
+    argv = "robustness", "--ckpt_path", trained / "best.ckpt", "--data.root=data"
+    argv += "--corruptions=impulse_noise", "--severities=1"
+    cli(*argv, "--out=one")
+    on_two_ranks(*argv, "--out=two", "--data.num_workers=1")
     one, two = (read_json(Path(name, "robustness.json")) for name in ("one", "two"))
     assert one["mpc"]["ap50"] > 0
     assert one == two
-
-
-def test_the_fabric_loop_of_the_docs_gives_the_weights_of_fit(data):
-    page = Path(__file__).parents[2].joinpath("docs/slurm.md").read_text()
-    Path("loop.py").write_text(re.search("```python\n(.*?)```", page, re.S)[1])
-    words = TINY, "--model.lr_drop_epochs=null", "--model.lr_drop_fraction=0.7"
-    subprocess.run([sys.executable, "loop.py", *words], check=True, timeout=240)
-    on_two_ranks("fit", "-c", *words)
-    theirs, ours = weights(Path("mine.ckpt")), weights(Path("checkpoints/tiny/last.ckpt"))
-    torch.testing.assert_close(theirs, ours, rtol=0, atol=0)
 
 
 def test_only_trainable_weights_cross_the_network(module, tmp_path):

@@ -66,9 +66,12 @@ BOMB = "a: &0 [1]\n" + "".join(f"k{n}: &{n + 1} [{f'*{n},' * 9}]\n" for n in ran
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("model: {lrr: 1}", "model.lrr: no such key"),
-        ("modle: {lr: 1}", "modle.lr: no such key"),
-        ("model: {head: {init_args: {querys: 1}}}", "model.head.querys: no such key"),
+        ("model: {lrr: 1}", "model.lrr: no such key; did you mean model.lr?"),
+        ("modle: {lr: 1}", "modle.lr: no such key; did you mean model.lr?"),
+        (
+            "model: {head: {init_args: {querys: 1}}}",
+            "model.head.querys: no such key; did you mean model.head.queries?",
+        ),
         ("model: {backbone: {adapter: {promts: 1}}}", "model.backbone.adapter.promts: no such key"),
         ("data: {batch_size: many}", "data.batch_size: 'many' is not a valid int"),
         ("model: 3", "model: should hold keys"),
@@ -89,10 +92,15 @@ def test_a_bad_config_is_named_with_its_cause(text, message):
 
 
 @pytest.mark.parametrize(
-    ("word", "message"),
+    ("option", "message"),
     [
-        ("--trainer.max_epoch=3", "trainer.max_epoch: no such key"),
-        ("--model.head.querys=3", "model.head.querys: no such key"),
+        ("--trainer.max_epoch=3", "no such key; did you mean trainer.max_epochs?"),
+        ("--model.image_size=3", "no such key; did you mean data.image_size?"),
+        ("--model.optimiser=SGD", "no such key; did you mean model.optimizer?"),
+        (
+            "--model.head.querys=3",
+            "model.head.querys: no such key; did you mean model.head.queries?",
+        ),
         ("--model.head.queries=x", "model.head.queries: 'x' is not a valid int"),
         ("--model.head.queries=0", "model.head.queries: 0 is not a number above 0"),
         ("--model.head=Nothing", "model.head: "),
@@ -115,9 +123,15 @@ def test_a_bad_config_is_named_with_its_cause(text, message):
         ("--data.root=absent", "absent: no such folder"),
     ],
 )
-def test_a_bad_setting_is_refused_before_anything_is_written(word, message, cli, data):
-    cli("fit", "--config", TINY, word, error=message)
+def test_a_bad_setting_is_refused_before_anything_is_written(option, message, cli, data):
+    cli("fit", "--config", TINY, option, error=message)
     assert not list(Path().glob("checkpoints/*/*.*ml"))
+
+
+def test_a_misspelt_argument_gets_a_suggestion_in_the_config_that_names_its_class():
+    Path("bad.yaml").write_text(TINY.read_text().replace("prompts", "promts"))
+    with pytest.raises(UserError, match=r"did you mean model\.backbone\.adapter\.prompts\?"):
+        values(["bad.yaml"])
 
 
 def test_without_the_benchmark_it_says_where_to_get_it(cli):

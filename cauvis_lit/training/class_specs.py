@@ -81,7 +81,7 @@ class ClassSpec:
         given = {name: self._build(name, value, args) for name, value in self.init_args.items()}
         cls = self.cls
         if args and "optimizer" in self.parameters:  # It comes second in `ChainedScheduler`.
-            args, kwargs = (), kwargs | {"optimizer": args[0]}
+            kwargs["optimizer"], args = args[0], args[1:]
         try:
             return cls(*args, **given | kwargs)
         except (TypeError, ValueError, RuntimeError, KeyError) as error:

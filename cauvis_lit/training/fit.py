@@ -231,7 +231,8 @@ class _Job:
 
 
 def _trainer_options(settings: Settings, run: Run, data: DetectionData) -> dict[str, Any]:
-    options = settings.trainer_arguments() | {"default_root_dir": run.folder}
+    options = settings.trainer_arguments()
+    options["default_root_dir"] = run.folder
     counts = {key: options[key] or 0 for key in ("max_epochs", "check_val_every_n_epoch")}
     require_positive("trainer", **counts)
     for key in ("limit_train_batches", "max_steps"):

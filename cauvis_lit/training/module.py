@@ -271,9 +271,9 @@ class DetectionModule(lightning.LightningModule):
 
     # Validation and prediction
 
-    def validation_step(
+    def validation_step(  # type: ignore[override]
         self, batch: ImageBatch, batch_idx: int = 0, dataloader_idx: int = 0
-    ) -> BatchDetections:  # type: ignore[override]
+    ) -> BatchDetections:
         """`Evaluator` collects these detections, and computes and logs the metrics."""
         return self.detector.detect(*batch.inputs)
 

@@ -29,7 +29,7 @@ def check_trainer(trainer: Trainer) -> None:
             "the module clips gradients itself; set model.clip_norm",
         ),
         "overfit_batches": (
-            bool(trainer.overfit_batches),
+            bool(trainer.overfit_batches),  # type: ignore[attr-defined]
             "each epoch is reshuffled; train on a smaller data set",
         ),
         "precision": (trainer.precision not in DTYPES, f"use one of {', '.join(DTYPES)}"),

@@ -11,8 +11,8 @@ import torch
 
 from cauvis_lit.cli import _HELP, main
 from cauvis_lit.training.settings import Settings, flatten
-from tests.helpers import TINY, read_json
-from tests.processes import Process, on_ranks
+from tests.helpers import TINY, in_new_process, read_json
+from tests.processes import on_ranks
 
 
 @pytest.mark.parametrize("argv", [["--help"], ["fit", "--help"]])
@@ -69,7 +69,7 @@ def test_the_model_does_not_import_lightning():
 
 def test_benchmark_prints_json_alone():
     argv = "benchmark", "-c", TINY, "--batch_size=3", "--devices=2", "--steps=1", "--json"
-    result = json.loads(Process(*argv).finish()[1])
+    result = json.loads(in_new_process(*argv).stdout)
     assert min(result[key] for key in ("train_s", "infer_s", "peak_gib")) > 0
     assert (result["batch_size"], result["devices"], result["precision"]) == (3, 2, "32-true")
 

@@ -54,7 +54,7 @@ class Saver(callbacks.Checkpoint):
         self.run, self.run_log, self.length, self.constants = run, log, length, constants
         self._best_score, self._score, self._saved_step = best_score, -math.inf, -1
 
-    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:  # type: ignore[override]
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         if trainer.should_stop or self.length.ends_epoch(trainer.global_step):
             self._save(trainer, validation_due=True)
 

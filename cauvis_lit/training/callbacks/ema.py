@@ -42,7 +42,7 @@ class EMA(Callback):
         self._average = self._copy()  # A resumed run has just loaded the average.
         self._swap_out()
 
-    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:  # type: ignore[override]
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         if self.decay:
             # The decay starts low, or the random initial weights would linger in the average.
             decay = min(self.decay, trainer.global_step / (trainer.global_step + 9))

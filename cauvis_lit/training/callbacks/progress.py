@@ -32,7 +32,7 @@ class RunProgress(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._training, self._last_line = _Clock(trainer.global_step), -float("inf")
 
-    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:  # type: ignore[override]
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         step, total = trainer.global_step, self._total_steps
         self._training.tick(step)
         self._show(trainer, self._training_status(trainer), step, total)
@@ -40,7 +40,7 @@ class RunProgress(Callback):
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._validation = _Clock(0)
 
-    def on_validation_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:  # type: ignore[override]
+    def on_validation_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         batches = (
             trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches
         )
@@ -57,7 +57,7 @@ class RunProgress(Callback):
             score = f"validation {MAIN_METRIC} {pl_module.evaluator.main_score:.1%}"
             err.print(f"{self._training_status(trainer)}  {score}")
 
-    def on_train_end(self, *_: Any) -> None:  # type: ignore[override]
+    def on_train_end(self, *_: Any) -> None:
         if self._bar.live.is_started:
             self._bar.stop()
 

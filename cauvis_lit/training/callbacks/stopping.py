@@ -21,7 +21,7 @@ class ValidateLastStep(Callback):
     def __init__(self, total_steps: int) -> None:
         self.total_steps = total_steps
 
-    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:  # type: ignore[override]
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         if trainer.global_step == self.total_steps:
             trainer.should_stop, trainer.check_val_every_n_epoch = True, 1
 

@@ -1,4 +1,4 @@
-"""From files on disk to batches."""
+"""Reading data sets, and loading them as batches."""
 
 from cauvis_lit.data.formats.any_format import AnyFormat
 from cauvis_lit.data.formats.sdgod import SingleDGOD

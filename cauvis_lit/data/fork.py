@@ -1,18 +1,18 @@
-"""Forked loader processes that are sure to start. Only Linux imports this."""
+"""Forking DataLoader workers, with a retry if one hangs. It is imported only on Linux."""
 
 import multiprocessing
 from multiprocessing.connection import Connection
 from multiprocessing.context import ForkContext, ForkProcess
 from typing import Any
 
-_PATIENCE = 10.0  # Seconds. A fork reports back within milliseconds.
+_TIMEOUT_SECONDS = 10.0  # A healthy child reports back within milliseconds.
 
 
 class _Worker(ForkProcess):
-    """Forked again if it never runs.
+    """A process that is forked again if it never starts running.
 
-    A child of Python 3.11 hangs for good if, at the fork, another thread was just entering the
-    interpreter. The threads that exchange tensors between ranks do so after every exchange.
+    In Python 3.11 a child hangs forever if another thread was entering the interpreter at the
+    moment of the fork. The threads of torch.distributed do that after every collective.
     """
 
     running: Connection
@@ -24,7 +24,7 @@ class _Worker(ForkProcess):
             with report:
                 with process_obj.running:
                     child = ForkProcess._Popen(process_obj)
-                if report.poll(_PATIENCE):
+                if report.poll(_TIMEOUT_SECONDS):
                     return child
             child.kill()
             child.wait()

@@ -1,7 +1,7 @@
 """Decides from the class names whether training images may be mirrored.
 
-Swapping the labels of a pair would be wrong for some: a mirrored left ventricle is no right one.
-So any doubt turns mirroring off, which only costs a little variety.
+Swapping left and right labels is not always correct: a mirrored left ventricle is not a right one.
+So mirroring is turned off when in doubt, which only costs some variety.
 """
 
 import re
@@ -14,7 +14,7 @@ _SIDE = re.compile(
     r"|^links|recht(s|e[rsn]?$)|^linke[rsn]?$|gauche|droite?$|izquierd|derech|esquerd|direit"
     r"|sinistr|^destr[ao]$|^(на|в)?(лев|прав)(о|ый|ая|ое)$|[左右←→↖↗↘↙↩↪↰↱↺↻⬅➡]|[좌우]회전"
 )
-# These name a side only where both are among the classes.
+# These words name a side only if both of a pair occur in the class names.
 _PAIRS = (
     "l r, lh rh, lt rt, fl fr, lf rf, east west, eastbound westbound, northeast northwest, "
     "southeast southwest, ne nw, se sw, b d, p q, < >, slash backslash"
@@ -22,7 +22,7 @@ _PAIRS = (
 
 
 def sided_classes(classes: Sequence[str]) -> list[str]:
-    """The classes that a mirror would turn into something else, as far as their names tell."""
+    """The classes whose names suggest that mirroring would change their meaning."""
     words = {name: {word.lower() for word in _WORD.findall(name)} for name in classes}
     every = set[str]().union(*words.values())
     sides = {word for word in every if _SIDE.search(word)}

@@ -1,4 +1,4 @@
-"""Mosaics: one training image made of four windows onto others, each around a box."""
+"""Mosaics: one training image made of crops from four others, each around a box."""
 
 from itertools import chain, pairwise, product
 
@@ -10,25 +10,25 @@ from cauvis_lit.data.split import Split
 from cauvis_lit.data.transforms import Pipeline
 from cauvis_lit.structures import GroundTruth
 
-_ZOOMS = 0.75, 1.5  # Of a window, against its image resized as usual.
-_BALANCE = 0.25  # A class's share of the windows goes with this power of its number of boxes.
-_MOST_FAVOUR = 20  # Over the mean box. A mistyped label is a class of one box.
-_LEAST_VISIBLE = 0.3  # A box of which a window shows less is dropped, unless it fills half of it.
+_ZOOMS = 0.75, 1.5  # A crop's scale, relative to its image after the usual resize.
+_BALANCE = 0.25  # A class's share of the crops is proportional to its box count to this power.
+_MAX_WEIGHT = 20  # Times the mean box's. Without a cap, a mistyped label would be shown too often.
+_MIN_VISIBLE = 0.3  # A box with less of its area in a crop is dropped, unless it fills half of it.
 
 
 class Mosaics:
-    """Objects that fit a window keep about their size. Rare classes are shown more often.
+    """Objects that fit in a crop keep roughly their size. Rare classes are shown more often.
 
     Args:
         split: The images to draw from.
-        pipeline: Says how they are read, and at which size the detector sees them.
+        pipeline: Gives their pixel range, and the size at which the detector sees them.
     """
 
     def __init__(self, split: Split, pipeline: Pipeline) -> None:
         self.split, self.pipeline = split, pipeline
         self.boxes = split.truth.take(~split.truth.difficult)
         weights = np.bincount(self.boxes.labels)[self.boxes.labels] ** (_BALANCE - 1)
-        self.cumulative = weights.clip(max=_MOST_FAVOUR * weights.mean()).cumsum()
+        self.cumulative = weights.clip(max=_MAX_WEIGHT * weights.mean()).cumsum()
 
     def draw(self, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """An image [h, w, 3], its boxes as xyxy pixels, and their labels."""
@@ -51,7 +51,7 @@ class Mosaics:
     def _fill(
         self, tile: np.ndarray, image: np.ndarray, row: int, random: np.random.Generator
     ) -> GroundTruth:
-        """Paint a window around one box onto the tile, and give the boxes in the tile's pixels."""
+        """Fill the tile with a crop around one box, and return the boxes in the tile's pixels."""
         whole, sides = np.array(image.shape[1::-1]), np.array(tile.shape[1::-1])
         low, high = self.boxes.boxes[row].reshape(2, 2).clip(0, whole)
         zoom = np.exp(random.uniform(*np.log(_ZOOMS)))
@@ -66,5 +66,5 @@ class Mosaics:
         moved = (truth.boxes.reshape(-1, 2, 2).clip(0, whole) - corner) * (sides / window)
         inside = moved.clip(0, sides)
         visible, area = (np.diff(corners, axis=1).prod((1, 2)) for corners in (inside, moved))
-        kept = (visible > np.minimum(_LEAST_VISIBLE * area, sides.prod() / 2)) & ~truth.difficult
+        kept = (visible > np.minimum(_MIN_VISIBLE * area, sides.prod() / 2)) & ~truth.difficult
         return truth._replace(boxes=inside.reshape(-1, 4).astype(np.float32)).take(kept)

@@ -1,4 +1,4 @@
-"""Loader processes that leave Ctrl-C to their parent, and end with it."""
+"""DataLoader workers that ignore Ctrl-C, and exit when their parent does."""
 
 import multiprocessing
 import os
@@ -25,7 +25,7 @@ def start_worker(_: int) -> None:
 
 
 def _end_with_parent() -> None:
-    """PyTorch's workers outlive a killed parent by seconds, or for good if their queue is full."""
+    """PyTorch's workers outlive a killed parent by seconds, or forever if their queue is full."""
     if parent := multiprocessing.parent_process():
         parent.join()
         os._exit(1)

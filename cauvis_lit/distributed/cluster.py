@@ -1,4 +1,4 @@
-"""Who started this process, and whether the tasks that were started match the devices."""
+"""Detecting the launcher, and checking that its tasks match the devices."""
 
 import os
 
@@ -14,7 +14,7 @@ from cauvis_lit.errors import UserError
 
 
 class OneGpuPerTask(SLURMEnvironment):
-    """Under `--gpus-per-task=1` each task sees only its own card, as if it were a node."""
+    """Under `--gpus-per-task=1` each task sees only its own GPU, as if it were a node."""
 
     def local_rank(self) -> int:
         return 0
@@ -29,12 +29,12 @@ class OneGpuPerTask(SLURMEnvironment):
 def find_environment(accelerator: str) -> ClusterEnvironment:
     if TorchElasticEnvironment.detect():
         return TorchElasticEnvironment()
-    # Left to itself, Lightning takes a lone task for one of several, and it trains on a part of
-    # the data. Its requeueing saves in the middle of a step.
+    # Lightning would treat a single task as one of several, and train on only part of the data.
+    # Its auto-requeue is off because it saves in the middle of a step.
     if _slurm_tasks() == 1:
         return LightningEnvironment()
-    alone = accelerator == "cuda" and torch.cuda.device_count() == 1
-    return (OneGpuPerTask if alone else SLURMEnvironment)(auto_requeue=False)
+    one_gpu = accelerator == "cuda" and torch.cuda.device_count() == 1
+    return (OneGpuPerTask if one_gpu else SLURMEnvironment)(auto_requeue=False)
 
 
 def check_launch(devices: int, nodes: int) -> None:

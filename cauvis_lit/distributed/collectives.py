@@ -1,4 +1,4 @@
-"""Exchanges between ranks, which do nothing in a single process."""
+"""Collective operations. In a single process they do nothing."""
 
 import socket
 from collections.abc import Callable, Iterator, Sequence
@@ -23,7 +23,7 @@ def _rank() -> int:
 
 @contextmanager
 def alone() -> Iterator[None]:
-    """Meanwhile this rank works as a single process. Leaving the group would be a collective."""
+    """Within this context the rank acts as a single process, without leaving its group."""
     global _alone
     _alone = True
     try:
@@ -46,15 +46,15 @@ def largest_over_ranks(values: Sequence[int], device: torch.device) -> list[int]
     return tensor.tolist()
 
 
-def from_each_rank(mine: T) -> list[T]:
-    values: list[Any] = [mine] * count_ranks()
+def from_each_rank(local: T) -> list[T]:
+    values: list[Any] = [local] * count_ranks()
     if count_ranks() > 1:
-        distributed.all_gather_object(values, mine)
+        distributed.all_gather_object(values, local)
     return values
 
 
 def fill_cache(fetch: Callable[[], object]) -> None:
-    """Call `fetch` on the first rank, then on each other node's first, if its cache is its own."""
+    """Call `fetch` on rank 0, and then on one rank of each other node, whose cache may differ."""
     hosts, rank = from_each_rank(socket.gethostname()), _rank()
     for my_turn in (rank == 0, rank > 0 and hosts.index(hosts[rank]) == rank):
         if my_turn:
@@ -62,11 +62,11 @@ def fill_cache(fetch: Callable[[], object]) -> None:
         from_each_rank(None)
 
 
-def gather(mine: dict[int, T]) -> dict[int, T]:
-    """On the first rank, all ranks' results by image. An image that two ranks ran counts once."""
+def gather(local: dict[int, T]) -> dict[int, T]:
+    """On rank 0, the results of all ranks by image. An image that two ranks ran counts once."""
     if count_ranks() == 1:
-        return mine
+        return local
     parts: list[dict[int, T]] = [{} for _ in range(count_ranks())]
-    distributed.gather_object(mine, None if distributed.get_rank() else parts)
+    distributed.gather_object(local, None if distributed.get_rank() else parts)
     distributed.barrier()  # NCCL may still be sending, and this rank may be about to exit.
     return {index: result for part in parts for index, result in part.items()}

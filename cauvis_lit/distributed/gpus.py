@@ -7,6 +7,7 @@ import shutil
 import torch
 
 from cauvis_lit.errors import UserError, full_message
+from cauvis_lit.utils.private_apis import cpu_has_bf16
 
 _WHEELS = "https://pytorch.org/get-started/locally"
 
@@ -15,11 +16,11 @@ def has_native_bf16(device: torch.device) -> bool:
     """`torch.cuda.is_bf16_supported` is also true where bf16 is emulated, as on a T4 or V100."""
     if device.type == "cuda":
         return bool(torch.version.hip) or torch.cuda.get_device_capability(device)[0] >= 8
-    return device.type != "cpu" or torch.cpu._is_avx512_bf16_supported()
+    return device.type != "cpu" or cpu_has_bf16()
 
 
 def require_driver() -> None:
-    """Cards are counted without the CUDA runtime, so they show up even if it cannot start."""
+    """GPUs are counted without the CUDA runtime, so they are listed even if it cannot start."""
     try:
         torch.cuda.init()
     except (AssertionError, RuntimeError, torch.cuda.DeferredCudaCallError) as error:
@@ -35,7 +36,7 @@ def require_driver() -> None:
 
 
 def require_working(device: torch.device) -> None:
-    """Run one kernel, before any time goes into data or weights."""
+    """Run one kernel, before any time is spent on data or weights."""
     if device.type != "cuda":
         return
     try:
@@ -55,7 +56,7 @@ def require_working(device: torch.device) -> None:
 
 
 def unseen_gpu() -> str | None:
-    """What to say if the machine has NVIDIA's driver, but torch was built without CUDA."""
+    """A warning if the machine has NVIDIA's driver, but torch was built without CUDA."""
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     if torch.backends.cuda.is_built() or hidden or not shutil.which("nvidia-smi"):
         return None

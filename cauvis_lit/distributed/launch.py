@@ -129,9 +129,7 @@ def launch(runner: lightning.Trainer | lightning.Fabric) -> None:
         private_apis.skip_process_group_teardown()
 
     if strategy.launcher:
-        # Otherwise DDP rebuilds its buckets after the first step. On three or more ranks, the
-        # first step after a resume would then sum the gradients in another order.
-        private_apis.set_ddp_default(strategy, "find_unused_parameters", True)
+        private_apis.keep_ddp_buckets(strategy)
         # Lightning builds DDP on a side stream, and PyTorch would warn of that in every run.
         torch.autograd.graph.set_warn_on_accumulate_grad_stream_mismatch(False)
         os.environ[LAUNCHER] = str(os.getpid())

@@ -1,4 +1,4 @@
-"""The precisions that are offered, and the default for a device."""
+"""The supported precisions, and the default for a device."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ from cauvis_lit.errors import UserError
 
 DTYPES = {"32-true": torch.float32, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 
-# From PyTorch's 2¹⁶, a run would spend its first steps on halving it.
+# With PyTorch's default of 2¹⁶, a run would skip its first steps while the scale halves.
 _FIRST_LOSS_SCALE = 2.0**10
 
 

@@ -1,9 +1,9 @@
-"""A thread that ends the process on a signal, or when a rank that belongs to it has gone.
+"""A thread that ends the process on a signal, or when one of its ranks has died.
 
-The signals are blocked and collected, not handled. A handler would wait for the main thread, which
-may be stuck in an exchange; Lightning and PyTorch install their own; and a loader worker or rank
-would be unguarded while it starts, whereas it inherits the block. Windows cannot block signals,
-so there a handler notes them.
+The signals are blocked and polled, for three reasons. A handler runs only when the main thread
+does, which may be stuck in a collective. Lightning and PyTorch install handlers of their own. And
+a new worker or rank inherits the block, so it is protected while it starts. Windows cannot block
+signals, so there a handler records them.
 """
 
 import multiprocessing
@@ -21,12 +21,13 @@ from typing import NoReturn
 from cauvis_lit.errors import LostRank, Stopped, UserError
 
 LAUNCHER = "CAUVIS_LIT_LAUNCHER"
-"""In the environment: the id of the process that started this rank, if this program did."""
+"""The environment variable with the id of the process that started this rank, if we did."""
 
 _STOPS = {
     getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)
 }
-_TICK = 0.05
+_POLL_SECONDS = 0.05
+# Gloo reports a lost peer as a plain RuntimeError, so only the message identifies it.
 _LOST_RANK = re.compile("Connection (closed|reset)|Broken pipe|remote process exited")
 
 
@@ -50,12 +51,12 @@ class _BlockedSignals:
 
 class _HandledSignals:
     def __init__(self) -> None:
-        self._noted: list[int] = []
+        self._received: list[int] = []
 
     @contextmanager
     def collected(self) -> Iterator[None]:
-        self._noted.clear()
-        before = {n: signal.signal(n, lambda n, _: self._noted.append(n)) for n in _STOPS}
+        self._received.clear()
+        before = {n: signal.signal(n, lambda n, _: self._received.append(n)) for n in _STOPS}
         try:
             yield
         finally:
@@ -63,10 +64,10 @@ class _HandledSignals:
                 signal.signal(number, handler)
 
     def pending(self) -> set[int]:
-        return set(self._noted)
+        return set(self._received)
 
     def take(self) -> int:
-        return self._noted.pop(0)
+        return self._received.pop(0)
 
 
 _signals = _BlockedSignals() if hasattr(signal, "pthread_sigmask") else _HandledSignals()
@@ -75,11 +76,11 @@ _signals = _BlockedSignals() if hasattr(signal, "pthread_sigmask") else _Handled
 class Watch:
     def __init__(self) -> None:
         self.unsaved = False
-        """While true, a signal is left to the training loop. A second Ctrl-C still ends at once."""
+        """While true, the main thread must poll `signal`. A second Ctrl-C still exits at once."""
         self.ranks: list[Popen[bytes]] = []
         """The other ranks of this node, if this process started them."""
         self.resumes = False
-        """Whether the same command goes on after a stop, which is then worth saying."""
+        """Whether to tell the user that the same command resumes after a stop."""
         self._signal, self._launcher = 0, 0
 
     @property
@@ -106,7 +107,7 @@ class Watch:
 
     @contextmanager
     def _reported_once(self) -> Iterator[None]:
-        """The launcher speaks for its ranks, and lets them finish unless it has failed."""
+        """Only the launcher reports a stop. It waits for its ranks, unless it has failed."""
         try:
             yield
         except Stopped:
@@ -116,14 +117,14 @@ class Watch:
         except (UserError, RuntimeError) as error:
             lost = isinstance(error, RuntimeError) and _LOST_RANK.search(str(error))
             if lost or self._launcher:
-                time.sleep(1)  # If the launcher or the thread knows the cause, it ends this first.
+                time.sleep(1)  # If the launcher or the thread knows the cause, it exits first.
             if lost:
                 raise LostRank("another rank has ended; its output may say why") from error
             raise
         self._wait_for_ranks()
 
     def _watch(self, done: threading.Event) -> None:
-        while not done.wait(_TICK):
+        while not done.wait(_POLL_SECONDS):
             if _signals.pending():
                 before, self._signal = self._signal, _signals.take()
                 if before == self._signal == SIGINT:
@@ -141,7 +142,7 @@ class Watch:
     def _end(self, status: int, message: str = "") -> NoReturn:
         if not message and status - 128 in _STOPS:
             message = f"Stopped by {Signals(status - 128).name}."
-            message += " The same command goes on from the last save." if self.resumes else ""
+            message += " The same command resumes from the last save." if self.resumes else ""
         if message and not self._launcher:
             cursor = "\n\x1b[?25h" if os.isatty(2) else ""  # A progress bar hides it.
             with suppress(OSError):

@@ -9,10 +9,9 @@ from typing import Any
 
 import lightning
 import torch
-from lightning.pytorch.strategies import ParallelStrategy
+from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from cauvis_lit.backbone import Backbone, Neck
@@ -30,9 +29,11 @@ from cauvis_lit.training.callbacks.loss_monitor import LossMonitor
 from cauvis_lit.training.checkpoint import Checkpoint
 from cauvis_lit.training.class_specs import ClassSpec
 from cauvis_lit.training.muon import MuonAdamW, hidden_matrices
+from cauvis_lit.training.private_apis import keep_ddp_buckets
 from cauvis_lit.training.schedule import Schedule, Scheduler
 from cauvis_lit.training.seen_images import record_images
 from cauvis_lit.training.trainer_checks import check_trainer
+from cauvis_lit.utils.private_apis import hide_from_ddp
 
 
 class DetectionModule(lightning.LightningModule):
@@ -117,7 +118,7 @@ class DetectionModule(lightning.LightningModule):
         # Every rank loads the frozen weights itself, so DDP need not broadcast them.
         constant = [name for name, p in self.named_parameters() if not p.requires_grad]
         constant += [name for name, _ in self.named_buffers()]
-        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(self, constant)
+        hide_from_ddp(self, constant)
 
     def forward(
         self,
@@ -148,6 +149,8 @@ class DetectionModule(lightning.LightningModule):
             if own.get(name) not in (None, theirs := getattr(data, name)):
                 raise UserError(f"data.{name}: the module has {own[name]}, and the data {theirs}")
         self._fitted_data = data if stage == "fit" else None
+        if isinstance(self.trainer.strategy, DDPStrategy):
+            keep_ddp_buckets(self.trainer.strategy)
 
     def teardown(self, stage: str) -> None:
         self._fitted_data = None
@@ -266,8 +269,9 @@ class DetectionModule(lightning.LightningModule):
         if self.fabric is not None:
             return self.fabric.no_backward_sync(model)
         strategy = self.trainer.strategy
-        parallel = isinstance(strategy, ParallelStrategy)
-        return strategy.block_backward_sync() if parallel else nullcontext()  # type: ignore[attr-defined]
+        return (
+            strategy.block_backward_sync() if isinstance(strategy, DDPStrategy) else nullcontext()
+        )
 
     # Validation and prediction
 

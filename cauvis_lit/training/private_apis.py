@@ -54,9 +54,12 @@ def launches_subprocesses(strategy: object) -> bool:
     return getattr(strategy, "_start_method", None) == "popen"
 
 
-def set_ddp_default(strategy: Any, name: str, value: object) -> None:
-    """Pass an argument to `DistributedDataParallel`, unless the user has set it."""
-    strategy._ddp_kwargs.setdefault(name, value)
+def keep_ddp_buckets(strategy: Any) -> None:
+    """Stop DDP from rebuilding its gradient buckets after the first step, as a side effect.
+
+    On three or more ranks, the first step after a resume would otherwise sum in another order.
+    """
+    strategy._ddp_kwargs.setdefault("find_unused_parameters", True)
 
 
 def skip_process_group_teardown() -> None:

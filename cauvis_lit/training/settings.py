@@ -145,7 +145,8 @@ class Settings:
     def resume(self, last: Checkpoint) -> None:
         """Keep what the run chose by itself, even on another machine. Call this before `data`."""
         self._checkpoint = Checkpoint(last.path, last.settings, {}, None, images=last.images)
-        vars(self).pop("_data", None)
+        for cached in ("_data", "initial_checkpoint"):
+            vars(self).pop(cached, None)
         saved, keys = (last.training or {})["identity"], ["trainer.precision"]
         if all(self._parsed[key] == saved.get(key) for key in LENGTH_KEYS):
             keys.append("model.lr_drop_epochs")

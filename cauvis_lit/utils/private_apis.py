@@ -7,6 +7,8 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 __all__ = ["tree_flatten", "tree_unflatten"]
 
 foreach_mul = torch._foreach_mul
+foreach_add_, foreach_mul_ = torch._foreach_add_, torch._foreach_mul_
+foreach_lerp_ = torch._foreach_lerp_
 
 
 def onednn_linear(
@@ -23,6 +25,16 @@ def onednn_pack(weight: Tensor, rows: int) -> Tensor:
 
 def relu_backward(grad: Tensor, output: Tensor) -> Tensor:
     return torch.ops.aten.threshold_backward(grad, output, 0)
+
+
+def cpu_has_bf16() -> bool:
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+def hide_from_ddp(module: torch.nn.Module, names: list[str]) -> None:
+    """DDP will neither broadcast nor reduce these parameters and buffers."""
+    ddp = torch.nn.parallel.DistributedDataParallel
+    ddp._set_params_and_buffers_to_ignore_for_model(module, names)
 
 
 def version_counter(tensor: Tensor) -> int:

@@ -61,17 +61,17 @@ def test_a_finished_run_says_so_and_changes_nothing(trained, data, cli):
     assert contents(RUN) == before
 
 
-def test_more_epochs_give_the_weights_of_an_unbroken_run(trained, data, cli):
+def test_more_epochs_give_the_weights_of_an_uninterrupted_run(trained, data, cli):
     cli(*FIT, "--trainer.max_epochs=1")
     assert "Resuming checkpoints/tiny at step 3 of 6" in cli(*FIT, "--data.num_workers=2").err
     assert_same_weights(RUN, trained)
     assert read_json(RUN / "metrics.json") == read_json(trained / "metrics.json")
 
 
-@pytest.mark.parametrize("word", ["--trainer.check_val_every_n_epoch=2", "--trainer.max_steps=7"])
-def test_the_last_step_can_always_become_the_best(word, data, cli, monkeypatch):
+@pytest.mark.parametrize("option", ["--trainer.check_val_every_n_epoch=2", "--trainer.max_steps=7"])
+def test_the_last_step_can_always_become_the_best(option, data, cli, monkeypatch):
     set_scores(monkeypatch, lambda step: step / 100)
-    cli(*FIT, "--trainer.max_epochs=3", word)
+    cli(*FIT, "--trainer.max_epochs=3", option)
     metrics = read_json(RUN / "metrics.json")
     assert metrics["checkpoint_step"] == metrics["run_steps"] > 6
 
@@ -113,7 +113,7 @@ def test_a_run_that_was_stopped_while_scoring_is_scored(trained, data, cli):
 
 
 @pytest.mark.parametrize(
-    ("word", "message"),
+    ("option", "message"),
     [
         ("--model.lr=0.5", "model.lr was 0.001, and is now 0.5"),
         ("--model.backbone.adapter=null", "model.backbone.adapter"),
@@ -123,11 +123,11 @@ def test_a_run_that_was_stopped_while_scoring_is_scored(trained, data, cli):
         ("--data.root=other", "the images or boxes of the training split have changed"),
     ],
 )
-def test_other_settings_or_data_are_refused_by_name(word, message, trained, data, cli):
+def test_other_settings_or_data_are_refused_by_name(option, message, trained, data, cli):
     other = shutil.copytree(data, Path("other"))
     (other / "clear/Annotations/clear_train_003.xml").write_text(annotation())
     before = contents(shutil.copytree(trained, RUN))
-    cli(*FIT, word, error=message)
+    cli(*FIT, option, error=message)
     assert contents(RUN) == before
 
 
@@ -210,6 +210,6 @@ def test_without_a_config_the_run_is_custom_small_named_after_its_data(data, cli
     metrics = read_json(Path("checkpoints/clear/metrics.json"))
     assert list(metrics["domains"]["fog"]["classes"]) == ["disc", "square", "triangle"]
     data.rename("moved")
-    words = "fit", "--data.root=moved/clear", "--data.domains.fog=moved/foggy"
-    assert "is finished" in cli(*words, *small).out
+    argv = "fit", "--data.root=moved/clear", "--data.domains.fog=moved/foggy"
+    assert "is finished" in cli(*argv, *small).out
     cli("fit", error="name the data's folder with --data.root")

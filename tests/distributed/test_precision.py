@@ -63,13 +63,15 @@ def test_an_overflow_changes_no_weight(module, batch, muon):
 
 def test_a_run_skips_an_overflow_and_resumes_with_its_scale_and_precision(data, cli):
     fit = *FIT, *overflowing([1])
-    printed = cli(*fit, "--trainer.precision=16-mixed", "--trainer.default_root_dir=unbroken").err
+    printed = cli(
+        *fit, "--trainer.precision=16-mixed", "--trainer.default_root_dir=uninterrupted"
+    ).err
     assert "step 1 is skipped" in printed
     fit += ("--trainer.default_root_dir=run",)
     cli(*fit, "--trainer.precision=16-mixed", "--trainer.max_time=00:00:00:00", status=124)
     assert Checkpoint.read(Path("run/last.ckpt")).training["loss_scaler"]["scale"] == 512
     assert "16-mixed" in cli(*fit).err
-    assert_same_run(Path("run"), Path("unbroken"))
+    assert_same_run(Path("run"), Path("uninterrupted"))
     assert [row["loss_scale"] for row in read_log(Path("run")) if row["loss"]] == ["512.0"] * 5
 
 

@@ -41,6 +41,6 @@ def test_format_1_follows_a_new_length(cli):
     assert rates == pytest.approx([1e-2, 1e-2, 1e-3])
 
 
-@pytest.mark.parametrize("word", ["model.average_decay=0.5", "data.multi_scale=true"])
-def test_a_setting_that_is_newer_than_the_run_cannot_change_it(word, cli):
-    cli("fit", "-c", CONFIG, f"--{word}", error=f"{word.partition('=')[0]} was")
+@pytest.mark.parametrize("option", ["model.average_decay=0.5", "data.multi_scale=true"])
+def test_a_setting_that_is_newer_than_the_run_cannot_change_it(option, cli):
+    cli("fit", "-c", CONFIG, f"--{option}", error=f"{option.partition('=')[0]} was")

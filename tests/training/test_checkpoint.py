@@ -72,7 +72,7 @@ def test_files_that_are_no_checkpoints(trained, cli):
     cli("validate", "--ckpt_path", "absent.ckpt", error="absent.ckpt: No such file")
 
 
-def test_a_zeroed_stretch_is_found(trained, cli):
+def test_a_zeroed_block_is_detected(trained, cli):
     data = bytearray((trained / "best.ckpt").read_bytes())
     start = data.index(weights(trained / "best.ckpt")["head.content"].numpy().tobytes())
     data[start : start + 512] = bytes(512)
@@ -103,9 +103,9 @@ def test_class_names_come_back_as_they_were(module):
 
 
 def test_settings_that_do_not_fit_the_weights(trained, cli):
-    words = ["validate", "--ckpt_path", trained / "best.ckpt"]
-    cli(*words, "--model.head.queries=5", error="head.content is [12, 64], not [5, 64]")
-    cli(*words, "--data.classes=[square, disc, triangle]", error="its classes are ['disc'")
+    argv = ["validate", "--ckpt_path", trained / "best.ckpt"]
+    cli(*argv, "--model.head.queries=5", error="head.content is [12, 64], not [5, 64]")
+    cli(*argv, "--data.classes=[square, disc, triangle]", error="its classes are ['disc'")
 
 
 @pytest.mark.parametrize(

@@ -165,13 +165,14 @@ def test_a_run_resumes_bit_exactly_with_all_three(scheduler, last_rate, data, cl
     fit += ("--data.transforms=[{class_path: Affine, rotate: [-9, 9]}, GaussNoise]",)
     cli(*fit, "--trainer.default_root_dir=whole")
     fit += ("--trainer.default_root_dir=run",)
-    for _ in range(4):
+    for _ in range(2):  # The second stop is just before a validation.
         cli(*fit, ONE_STEP, status=124)
     cli(*fit, "--model.optimizer.nesterov=true", error="model.optimizer was")
     cli(*fit, "--data.transforms=[]", error="data.transforms was")
     if scheduler == "OneCycleLR":
         cli(*fit, "--trainer.max_epochs=4", error="trainer.max_epochs was 3")
-    cli(*fit, "--data.num_workers=1")
+    cli(*fit, ONE_STEP, "--data.num_workers=1", status=124)
+    cli(*fit)
     assert_same_run(Path("run"), Path("whole"))
     logged = [float(row["lr"]) for row in read_log(Path("run")) if row["lr"]]
     assert logged[-1] == pytest.approx(last_rate)

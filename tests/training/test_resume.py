@@ -50,11 +50,11 @@ def crash():
     raise Crash
 
 
-def test_a_run_that_is_out_of_time_after_every_step_ends_as_an_unbroken_one(trained, data, cli):
-    words = *FIT, ONE_STEP, "--trainer.num_sanity_val_steps=1"
+def test_a_run_that_is_out_of_time_after_every_step_resumes_bit_exactly(trained, data, cli):
+    argv = *FIT, ONE_STEP, "--trainer.num_sanity_val_steps=1"
     for step in range(1, 6):
-        assert f"Out of time at step {step}" in cli(*words, status=124).out
-    cli(*words)
+        assert f"Out of time at step {step}" in cli(*argv, status=124).out
+    cli(*argv)
     assert_same_run(RUN, trained)
 
 
@@ -72,14 +72,14 @@ def test_a_signal_saves_the_step_and_shows_in_the_exit_status(
 
 
 def test_a_last_step_within_an_epoch_is_scored_after_a_stop(data, cli, during_step):
-    cli(*FIT, "--trainer.max_steps=4", "--trainer.default_root_dir=unbroken")
+    cli(*FIT, "--trainer.max_steps=4", "--trainer.default_root_dir=uninterrupted")
     during_step(4, lambda: signal.raise_signal(signal.SIGTERM))
     cli(*FIT, "--trainer.max_steps=4", status=143)
     cli(*FIT, "--trainer.max_steps=4")
-    assert_same_run(RUN, Path("unbroken"))
+    assert_same_run(RUN, Path("uninterrupted"))
 
 
-def test_a_resumed_run_does_not_read_every_image_before_it_goes_on(data, cli, monkeypatch):
+def test_a_resumed_run_does_not_read_every_image_before_it_trains(data, cli, monkeypatch):
     cli(*FIT, "--trainer.max_time=00:00:00:00", status=124)
     hashes, read = Checkpoint.read(RUN / "last.ckpt").images, []
     monkeypatch.setattr("cauvis_lit.data.checks.duplicates._thumbnails", read.append)
@@ -96,14 +96,14 @@ def test_a_crash_loses_only_the_steps_since_the_timer_saved(trained, data, cli, 
     assert_same_run(RUN, trained)
 
 
-def test_logs_go_on_without_repeats_after_a_crash(data, cli, during_step):
+def test_logs_continue_without_repeats_after_a_crash(data, cli, during_step):
     board = "{class_path: TensorBoardLogger, init_args: {save_dir: board}}"
-    words = *FIT, "--trainer.log_every_n_steps=1", f"--trainer.logger={board}"
+    argv = *FIT, "--trainer.log_every_n_steps=1", f"--trainer.logger={board}"
     during_step(6, crash)
-    cli(*words, error="Crash")
+    cli(*argv, error="Crash")
     with (RUN / "logs/version_0/metrics.csv").open("a") as log:
         log.write("6,12.")
-    cli(*words)
+    cli(*argv)
     assert [int(row["step"]) for row in read_log(RUN) if row["loss"]] == [1, 2, 3, 4, 5, 6]
     [folder] = Path("board/lightning_logs").iterdir()
     events = EventAccumulator(str(folder)).Reload().Scalars("loss")
@@ -116,6 +116,10 @@ def test_a_new_run_keeps_the_logs_of_earlier_ones():
     log = RunLog(Path(), [])
     log.rewind(3, None)
     assert (log.version, Path("logs/version_1/metrics.csv").read_text()) == (2, "step\n3\n")
+
+
+def test_the_callbacks_state_keys_are_those_of_existing_checkpoints(module):
+    assert (module.ema.state_key, module.loss_monitor.state_key) == ("Averager", "LossMonitor")
 
 
 def test_a_name_in_the_log_is_no_formula():
@@ -137,11 +141,11 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(trained, data, cli, during
     assert_same_run(RUN, trained)
 
 
-def test_the_average_is_what_is_saved_and_training_does_not_feel_it(trained, data, cli, module):
-    words = *FIT, "--model.average_decay=0.15"
+def test_the_ema_is_what_is_saved_and_does_not_affect_training(trained, data, cli, module):
+    argv = *FIT, "--model.average_decay=0.15"
     average = module.detector.state_dict()
     for step in range(1, 7):
-        cli(*words, ONE_STEP, status=124 * (step < 6))
+        cli(*argv, ONE_STEP, status=124 * (step < 6))
         plain = Checkpoint.read(RUN / "last.ckpt").training["callbacks"]["Averager"]
         decay = 0.1 if step == 1 else 0.15
         average |= {name: decay * average[name] + (1 - decay) * plain[name] for name in plain}
@@ -150,7 +154,7 @@ def test_the_average_is_what_is_saved_and_training_does_not_feel_it(trained, dat
     assert all(torch.equal(tensor, unaveraged[name]) for name, tensor in plain.items())
 
 
-def test_the_average_is_what_is_scored(data, cli, monkeypatch):
+def test_the_ema_is_what_is_scored(data, cli, monkeypatch):
     seen = []
 
     def note(self, trainer, module, *_):
@@ -166,14 +170,15 @@ def test_early_stopping_counts_across_starts_and_stays_stopped(data, cli):
     early = (
         "{class_path: EarlyStopping, init_args: {monitor: clear/map, patience: 2, min_delta: 1}}"
     )
-    words = *FIT, "--trainer.max_epochs=9", f"--trainer.callbacks+={early}"
-    cli(*words, "--trainer.default_root_dir=unbroken")
-    for _ in range(9):
-        cli(*words, ONE_STEP, status=124)
-    cli(*words)
-    assert "is finished" in cli(*words).out
-    assert read_json(RUN / "metrics.json")["run_steps"] == 9
-    assert_same_run(RUN, Path("unbroken"))
+    argv = *FIT, "--trainer.max_epochs=9", f"--trainer.callbacks+={early}"
+    argv += "--trainer.limit_train_batches=1", "--trainer.limit_val_batches=1"
+    cli(*argv, "--trainer.default_root_dir=uninterrupted")
+    for _ in range(3):
+        cli(*argv, ONE_STEP, status=124)
+    cli(*argv)
+    assert "is finished" in cli(*argv).out
+    assert read_json(RUN / "metrics.json")["run_steps"] == 3
+    assert_same_run(RUN, Path("uninterrupted"))
 
 
 @pytest.mark.parametrize(

@@ -74,9 +74,9 @@ def test_the_fraction_is_checked():
         Schedule(0, 10, None)
 
 
-@pytest.mark.parametrize(("word", "total"), [("max_epochs=5", 15), ("max_steps=4", 4)])
-def test_a_step_under_fabric_knows_the_length(word, total, data):
-    source = Settings([str(TINY)], [f"--trainer.{word}"]).data()
+@pytest.mark.parametrize(("option", "total"), [("max_epochs=5", 15), ("max_steps=4", 4)])
+def test_a_step_under_fabric_knows_the_length(option, total, data):
+    source = Settings([str(TINY)], [f"--trainer.{option}"]).data()
     assert next(iter(source.epoch_loader(0, Fabric(accelerator="cpu")))).total_steps == total
 
 

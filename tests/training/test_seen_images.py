@@ -126,12 +126,12 @@ def test_damaged_hashes_are_refused():
 
 
 def test_a_run_keeps_its_split_when_its_first_weights_are_gone(cli):
-    words = "fit", "-c", TINY, *ANY, "--trainer.max_epochs=1", "--trainer.limit_train_batches=1"
-    cli(*words, "--data.root", export("voc", "a", train=OLD, valid=images("v", 2)))
+    argv = "fit", "-c", TINY, *ANY, "--trainer.max_epochs=1", "--trainer.limit_train_batches=1"
+    cli(*argv, "--data.root", export("voc", "a", train=OLD, valid=images("v", 2)))
     Path("checkpoints/tiny").rename("first")
-    words += "--data.root", export("voc", "b", all=OLD | images("v", 2))
-    words += ("--start_from=first/best.ckpt",)
-    assert SHARED not in cli(*words).err
+    argv += "--data.root", export("voc", "b", all=OLD | images("v", 2))
+    argv += ("--start_from=first/best.ckpt",)
+    assert SHARED not in cli(*argv).err
     assert read_json(Path("checkpoints/tiny/metrics.json"))["domains"]["val"]["images"] == 2
     shutil.rmtree("first")
-    assert "is finished" in cli(*words).out
+    assert "is finished" in cli(*argv).out

@@ -38,9 +38,9 @@ def test_the_adapter_learns_at_a_tenth_and_both_rates_drop(module):
 
 
 def test_the_rate_warms_up_across_a_resume(data, cli):
-    words = "fit", "-c", TINY, "--model.warmup_steps=4", "--trainer.log_every_n_steps=1"
-    words += ("--model.lr_drop_epochs=[]",)
-    cli(*words, "--trainer.max_epochs=1")
-    cli(*words)
+    argv = "fit", "-c", TINY, "--model.warmup_steps=4", "--trainer.log_every_n_steps=1"
+    argv += ("--model.lr_drop_epochs=[]",)
+    cli(*argv, "--trainer.max_epochs=1")
+    cli(*argv)
     rates = [float(row["lr"]) for row in read_log(Path("checkpoints/tiny")) if row["lr"]]
     assert rates == pytest.approx([0.25e-3, 0.5e-3, 0.75e-3, 1e-3, 1e-3, 1e-3])

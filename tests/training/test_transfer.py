@@ -25,10 +25,10 @@ def test_known_classes_keep_their_rows_and_new_ones_start_anew(trained):
 
 def test_a_run_starts_from_a_checkpoint_and_resumes_without_it(trained, data, cli):
     Path("old.ckpt").write_bytes((trained / "last.ckpt").read_bytes())
-    words = "fit", "-c", TINY, "--start_from=old.ckpt", "--data.classes=[square]", "--model.lr=1e-9"
-    cli(*words, "--model.head.queries=5", error="needs a --config of that model")
-    assert "knew 1 of 1 classes" in cli(*words, "--trainer.max_epochs=1").err
+    argv = "fit", "-c", TINY, "--start_from=old.ckpt", "--data.classes=[square]", "--model.lr=1e-9"
+    cli(*argv, "--model.head.queries=5", error="needs a --config of that model")
+    assert "knew 1 of 1 classes" in cli(*argv, "--trainer.max_epochs=1").err
     Path("old.ckpt").unlink()
-    assert "at step 3 of 6" in cli(*words).err
+    assert "at step 3 of 6" in cli(*argv).err
     new, old = weights(Path("checkpoints/tiny/last.ckpt")), weights(trained / "last.ckpt")
     torch.testing.assert_close(new["head.content"], old["head.content"])

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import lightning
+import torch
 from lightning.pytorch.trainer.states import TrainerFn
 from torch.utils.data import DataLoader, Dataset
 
@@ -26,6 +27,7 @@ from cauvis_lit.data.sampler import RankSampler, Share, StepPlan, deal_batches, 
 from cauvis_lit.data.split import Reader, Split
 from cauvis_lit.data.transforms import Pipeline
 from cauvis_lit.errors import UserError, require_fraction, require_not_negative, require_positive
+from cauvis_lit.structures import Step
 
 _Runner = lightning.Trainer | lightning.Fabric
 # With fewer types, jsonargparse would replace an item such as 1.5 with the whole list.
@@ -230,6 +232,11 @@ class DetectionData(lightning.LightningDataModule):
             batches = deal_batches(len(split), self.device_batch_size, *ranks)
             loaders.append(self.loader(ImageBatches(split.path, self.pipeline), batches, trainer))
         return loaders
+
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, loader: int) -> Any:
+        if isinstance(batch, Step):
+            return batch  # The module moves one forward pass at a time.
+        return super().transfer_batch_to_device(batch, device, loader)
 
     def epoch_loader(self, epoch: int, fabric: lightning.Fabric) -> DataLoader[Any]:
         """For your own loop: this rank's share of each optimiser step of the epoch."""

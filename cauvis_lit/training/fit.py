@@ -124,7 +124,7 @@ class _Job:
         if trainer.is_global_zero:
             self._announce(module)
             self._prepare_folder()
-            module.image_hashes = hashes or record_images(data, seen)
+            module.image_hashes = hashes or record_images(data, module.image_hashes)
         self.last = None
 
         constants = {"identity": self.identity, **speed_choices}

@@ -43,4 +43,5 @@ def restore_module(
     download_once(settings, pretrained)
     module = settings.module(pretrained, cls)
     checkpoint.load_into(module.detector)
+    module.image_hashes = checkpoint.images
     return module

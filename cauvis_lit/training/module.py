@@ -112,7 +112,8 @@ class DetectionModule(lightning.LightningModule):
         self.ema = EMA(self.detector, average_decay)
         self.loss_monitor, self.evaluator = LossMonitor(), Evaluator()
         self.image_hashes: dict[str, Tensor] | None = None
-        """For `Checkpoint.images`. They are computed when the first checkpoint needs them."""
+        """For `Checkpoint.images`."""
+        self._unhashed_data: DetectionData | None = None  # Hashed when a checkpoint needs it.
         self._fitted_data: DetectionData | None = None  # Only while a Trainer fits the module.
         self.automatic_optimization = False
         # Every rank loads the frozen weights itself, so DDP need not broadcast them.
@@ -139,16 +140,20 @@ class DetectionModule(lightning.LightningModule):
         return [self.loss_monitor, self.ema, self.evaluator]
 
     def setup(self, stage: str) -> None:
-        if stage == "predict":
-            return
-        data = getattr(self.trainer, "datamodule", None)
+        data, own = getattr(self.trainer, "datamodule", None), self.hparams.setdefault("data", {})
+        self._fitted_data = None
         if not isinstance(data, DetectionData):
+            if stage == "predict":
+                return
             raise UserError(f"trainer.{stage} needs datamodule=settings.data(), not dataloaders")
-        own = self.hparams.get("data", {})
         for name in ("classes", "image_size"):
             if own.get(name) not in (None, theirs := getattr(data, name)):
                 raise UserError(f"data.{name}: the module has {own[name]}, and the data {theirs}")
-        self._fitted_data = data if stage == "fit" else None
+        if stage == "fit":
+            own["pixel_range"] = list(data.pipeline.pixel_range or ()) or None
+            self._fitted_data = self._unhashed_data = data
+        elif own.get("pixel_range") and not data.pipeline.pixel_range:
+            data.set_pixel_range(tuple(own["pixel_range"]))  # The range that it was trained with.
         if isinstance(self.trainer.strategy, DDPStrategy):
             keep_ddp_buckets(self.trainer.strategy)
 
@@ -236,11 +241,6 @@ class DetectionModule(lightning.LightningModule):
         by_name = dict(zip(names, terms.flatten(), strict=True))
         return {"loss": terms.sum(), **by_name, **gradient_metrics}
 
-    def transfer_batch_to_device(self, batch: Any, device: torch.device, loader: int) -> Any:
-        if isinstance(batch, Step):
-            return batch  # `take_step` moves one forward pass at a time.
-        return super().transfer_batch_to_device(batch, device, loader)
-
     def _count_positives(self, step: Step) -> dict[str, Tensor]:
         """The normaliser of each prediction set: its matched queries in the step, on all ranks."""
         counts = Counter[str]()
@@ -305,20 +305,24 @@ class DetectionModule(lightning.LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Make a Trainer's checkpoint one of ours too: with the EMA, and without the frozen ViT."""
-        settings = {group: dict(self.hparams.get(group, {})) for group in ("model", "data")}
-        if isinstance(data := getattr(self.trainer, "datamodule", None), DetectionData):
-            settings["data"]["pixel_range"] = list(data.pipeline.pixel_range or ()) or None
-            if self._fitted_data and self.trainer.is_global_zero and not self.image_hashes:
-                self.image_hashes = record_images(data)
+        settings = {group: self.hparams.get(group, {}) for group in ("model", "data")}
+        if self._unhashed_data and self.trainer.is_global_zero:
+            self.image_hashes = record_images(self._unhashed_data, self.image_hashes)
+        self._unhashed_data = None
         with self.ema.swapped_in():
             ours = Checkpoint.of(self.detector, settings, Path())
         ours.global_step, ours.images = checkpoint["global_step"], self.image_hashes
         checkpoint.update(ours.as_dict())
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        Checkpoint.from_dict(checkpoint, Path(self.trainer.ckpt_path or "")).load_into(
-            self.detector
-        )
+        ours = Checkpoint.from_dict(checkpoint, Path(self.trainer.ckpt_path or ""))
+        saved, own = ours.settings["data"], self.hparams["data"]
+        if own.get("classes") not in (None, classes := saved.get("classes")):
+            raise UserError(f"{ours.path}: its classes are {classes}, not {own['classes']}")
+        ours.load_into(self.detector)
+        own["pixel_range"], self.image_hashes = saved["pixel_range"], ours.images
+        if isinstance(data := getattr(self.trainer, "datamodule", None), DetectionData):
+            data.set_pixel_range(saved["pixel_range"] and tuple(saved["pixel_range"]))
         checkpoint["state_dict"] = self.state_dict()  # Lightning loads this next.
 
     @classmethod

@@ -37,10 +37,13 @@ def keep_split(checkpoint: Checkpoint, data: DetectionData) -> None:
         data.reader.was_trained_on = partial(trained_by_record, _record(checkpoint))
 
 
-def record_images(data: DetectionData, earlier: SeenImages | None = None) -> dict[str, Tensor]:
-    """The value of `Checkpoint.images` for a run on this data, after `earlier` training."""
-    seen, earlier = _seen_in(data), earlier or data.seen_before
-    trained = np.unique(np.concatenate([earlier.trained, seen.trained]), axis=0)
+def record_images(
+    data: DetectionData, earlier: dict[str, Tensor] | None = None
+) -> dict[str, Tensor]:
+    """The value of `Checkpoint.images` after training on this data, given its earlier value."""
+    seen = _seen_in(data)
+    hashes = [seen.trained, data.seen_before.trained, *([earlier["trained"]] if earlier else [])]
+    trained = np.unique(np.concatenate(hashes), axis=0)
     return dict(zip(_STORED, map(torch.tensor, (trained, *seen[1:3])), strict=True))
 
 

@@ -173,6 +173,20 @@ def test_other_data_than_the_modules_is_refused(module, shapes):
         trainer.fit(module, datamodule=settings_for(shapes, "--data.classes=[disc]").data())
 
 
+def test_the_pixel_range_is_measured_and_follows_the_weights(shapes, monkeypatch):
+    monkeypatch.setattr("cauvis_lit.data.module.measure_range", lambda _: (7.0, 900.0))
+    trainer, _ = fit(settings_for(shapes), max_steps=1, limit_val_batches=1)
+    path = trainer.checkpoint_callback.best_model_path
+    loaded, new = DetectionModule.load_from_checkpoint(path), settings_for(shapes).module()
+    for module, ckpt_path in ((loaded, None), (new, path)):
+        data = settings_for(shapes).data()
+        trainer.validate(module, datamodule=data, ckpt_path=ckpt_path)
+        assert data.pipeline.pixel_range == (7, 900)
+    other = settings_for(shapes, "--data.classes=[square, disc, triangle]")
+    with pytest.raises(UserError, match="its classes are"):
+        trainer.validate(other.module(), datamodule=other.data(), ckpt_path=path)
+
+
 def test_start_from_applies_without_the_command(trained):
     module = Settings([str(TINY)], [f"--start_from={trained / 'best.ckpt'}"]).module()
     assert_bit_exact(module, weights(trained / "best.ckpt"))

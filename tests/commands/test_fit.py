@@ -1,5 +1,6 @@
 import csv
 import fcntl
+import os
 import shutil
 from pathlib import Path
 
@@ -8,10 +9,11 @@ import torch
 
 from cauvis_lit.data import loaders
 from cauvis_lit.evaluation.metrics import METRICS
-from cauvis_lit.training.callbacks.evaluation import Scorer
+from cauvis_lit.training.callbacks.evaluation import Evaluator
 from cauvis_lit.training.checkpoint import Checkpoint
 from cauvis_lit.training.module import DetectionModule
-from tests.helpers import TINY, annotation, in_new_process, read_json, weights
+from tests.helpers import TINY, annotation, read_json, weights
+from tests.processes import Process
 
 RUN = Path("checkpoints/tiny")
 FIT = "fit", "--config", TINY
@@ -25,7 +27,16 @@ def assert_same_weights(run, other):
     torch.testing.assert_close(*(weights(r / "last.ckpt") for r in (run, other)), rtol=0, atol=0)
 
 
-def test_a_run_has_its_files_and_figures(trained):
+def set_scores(monkeypatch, score_of_step):
+    real = Evaluator._score
+
+    def score(self, data, *rest):
+        return real(self, data, *rest) | {"ap50_published": score_of_step(data.trainer.global_step)}
+
+    monkeypatch.setattr(Evaluator, "_score", score)
+
+
+def test_a_run_has_its_files_and_metrics(trained):
     names = {"config.yaml", "last.ckpt", "best.ckpt", "logs", "metrics.json"}
     assert names <= {path.name for path in trained.iterdir()}
     metrics = read_json(trained / "metrics.json")
@@ -50,18 +61,17 @@ def test_a_finished_run_says_so_and_changes_nothing(trained, data, cli):
     assert contents(RUN) == before
 
 
-def test_more_epochs_give_the_weights_of_an_unbroken_run(trained, data, cli):
+def test_more_epochs_give_the_weights_of_an_uninterrupted_run(trained, data, cli):
     cli(*FIT, "--trainer.max_epochs=1")
     assert "Resuming checkpoints/tiny at step 3 of 6" in cli(*FIT, "--data.num_workers=2").err
     assert_same_weights(RUN, trained)
     assert read_json(RUN / "metrics.json") == read_json(trained / "metrics.json")
 
 
-@pytest.mark.parametrize("word", ["--trainer.check_val_every_n_epoch=2", "--trainer.max_steps=7"])
-def test_the_last_step_can_always_become_the_best(word, data, cli, monkeypatch):
-    rising = property(lambda self: {"ap50_published": self.data.trainer.global_step / 100})
-    monkeypatch.setattr(Scorer, "source", rising)
-    cli(*FIT, "--trainer.max_epochs=3", word)
+@pytest.mark.parametrize("option", ["--trainer.check_val_every_n_epoch=2", "--trainer.max_steps=7"])
+def test_the_last_step_can_always_become_the_best(option, data, cli, monkeypatch):
+    set_scores(monkeypatch, lambda step: step / 100)
+    cli(*FIT, "--trainer.max_epochs=3", option)
     metrics = read_json(RUN / "metrics.json")
     assert metrics["checkpoint_step"] == metrics["run_steps"] > 6
 
@@ -103,7 +113,7 @@ def test_a_run_that_was_stopped_while_scoring_is_scored(trained, data, cli):
 
 
 @pytest.mark.parametrize(
-    ("word", "message"),
+    ("option", "message"),
     [
         ("--model.lr=0.5", "model.lr was 0.001, and is now 0.5"),
         ("--model.backbone.adapter=null", "model.backbone.adapter"),
@@ -113,19 +123,16 @@ def test_a_run_that_was_stopped_while_scoring_is_scored(trained, data, cli):
         ("--data.root=other", "the images or boxes of the training split have changed"),
     ],
 )
-def test_other_settings_or_data_are_refused_by_name(word, message, trained, data, cli):
+def test_other_settings_or_data_are_refused_by_name(option, message, trained, data, cli):
     other = shutil.copytree(data, Path("other"))
     (other / "clear/Annotations/clear_train_003.xml").write_text(annotation())
     before = contents(shutil.copytree(trained, RUN))
-    cli(*FIT, word, error=message)
+    cli(*FIT, option, error=message)
     assert contents(RUN) == before
 
 
 def test_last_stays_fresh_and_best_stays_best_when_the_score_falls(data, cli, monkeypatch):
-    def source(self):
-        return {"ap50_published": {3: 0.1, 6: 0.5}.get(self.data.trainer.global_step, 0.2)}
-
-    monkeypatch.setattr(Scorer, "source", property(source))
+    set_scores(monkeypatch, lambda step: {3: 0.1, 6: 0.5}.get(step, 0.2))
     cli(*FIT)
     cli(*FIT, "--trainer.max_epochs=3")
     assert [Checkpoint.read(RUN / name).global_step for name in ("best.ckpt", "last.ckpt")] == [
@@ -169,11 +176,19 @@ def test_a_run_that_another_job_holds_is_refused(data):
     RUN.mkdir(parents=True)
     with (RUN / ".lock").open("w") as lock:
         fcntl.lockf(lock, fcntl.LOCK_EX)
-        result = in_new_process(*FIT)
-    assert (result.returncode, result.stderr) == (
-        1,
-        f"error: {RUN}: another job is using this run\n",
+        assert Process(*FIT).finish() == (1, f"error: {RUN}: another job is using this run\n")
+
+
+def test_last_is_read_once_and_must_not_change_before_the_lock(trained, data, cli, monkeypatch):
+    shutil.copytree(trained, RUN)
+    read, names = Checkpoint.read, []
+    monkeypatch.setattr(Checkpoint, "read", lambda path: names.append(path.name) or read(path))
+    cli(*FIT, "--trainer.max_steps=7", "--trainer.max_epochs=3")
+    assert names == ["last.ckpt", "best.ckpt"]
+    monkeypatch.setattr(
+        "cauvis_lit.training.fit.launch", lambda _: os.utime(RUN / "last.ckpt", (0, 0))
     )
+    cli(*FIT, error="another job is using this run")
 
 
 def test_the_data_is_left_as_it_was_and_what_is_left_out_is_counted(data, cli):
@@ -195,6 +210,6 @@ def test_without_a_config_the_run_is_custom_small_named_after_its_data(data, cli
     metrics = read_json(Path("checkpoints/clear/metrics.json"))
     assert list(metrics["domains"]["fog"]["classes"]) == ["disc", "square", "triangle"]
     data.rename("moved")
-    words = "fit", "--data.root=moved/clear", "--data.domains.fog=moved/foggy"
-    assert "is finished" in cli(*words, *small).out
+    argv = "fit", "--data.root=moved/clear", "--data.domains.fog=moved/foggy"
+    assert "is finished" in cli(*argv, *small).out
     cli("fit", error="name the data's folder with --data.root")

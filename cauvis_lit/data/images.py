@@ -173,16 +173,20 @@ def _decode_jpeg(data: bytes, strict: bool) -> np.ndarray | None:
 def _decode_tiff(data: bytes) -> np.ndarray | None:
     """Grey or RGB values, which OpenCV darkens by alpha or misreads. None leaves the rest to it."""
     page = tifffile.TiffFile(io.BytesIO(data)).pages.first
-    plain = page.photometric in (tifffile.PHOTOMETRIC.MINISBLACK, tifffile.PHOTOMETRIC.RGB)
-    if not plain or np.min(page.bitspersample) < 8:
+    kind, bits = getattr(page.photometric, "name", ""), int(np.min(page.bitspersample))
+    if kind not in ("MINISBLACK", "MINISWHITE", "RGB") or bits < 8:
         return None
     planes = page.asarray(squeeze=False, maxworkers=1)[:, 0]  # [separate bands, H, W, mixed bands]
     pixels = np.concatenate(planes, axis=2)
     if tifffile.EXTRASAMPLE.ASSOCALPHA in page.extrasamples[-1:] and pixels.dtype.kind == "u":
         opaque = np.iinfo(pixels.dtype).max  # The colours are stored times their alpha.
         straight = pixels * (opaque / pixels[..., -1:].clip(min=1))
-        return straight.round().clip(0, opaque).astype(pixels.dtype)
-    return pixels
+        pixels = straight.round().clip(0, opaque).astype(pixels.dtype)
+    if kind != "MINISWHITE":
+        return pixels
+    if pixels.dtype.kind == "f":
+        return 1 - pixels.astype(np.float64)
+    return 2**bits - 1 - pixels if pixels.dtype.kind == "u" else ~pixels
 
 
 def _values(image: Image.Image) -> np.ndarray:

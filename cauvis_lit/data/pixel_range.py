@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import cv2
 import numpy as np
+from scipy.ndimage import median_filter
 
 PixelRange = tuple[float, float]
 """The values that become black and white."""
@@ -22,7 +23,7 @@ def to_uint8(pixels: np.ndarray, pixel_range: PixelRange | None) -> np.ndarray:
         pixel_range = _converted_range(pixels) or _range_of(_levels(pixels), _LEAST_SHARE)
     low, high = pixel_range
     with np.errstate(over="ignore"):  # Missing data is often marked with the lowest float.
-        scaled = (pixels.astype(np.float32) - low) * (256 / (high - low))
+        scaled = (pixels.astype(np.result_type(pixels, np.float32)) - low) * (256 / (high - low))
     return np.nan_to_num(scaled, copy=False).clip(0, 255).astype(np.uint8)
 
 
@@ -44,7 +45,7 @@ def find_range(images: Iterable[np.ndarray]) -> PixelRange | None:
 def _converted_range(pixels: np.ndarray) -> PixelRange | None:
     """That of 8-bit values in a wider type, so that a dark or foggy photograph stays as it was."""
     values = _sample(pixels).astype(np.float64)
-    for white in (1.0, 255.0) if pixels.itemsize > 2 else ():
+    for white in (1.0, 255.0) if pixels.itemsize > 2 and _fits_float32(pixels) else ():
         if 0 <= pixels.min() <= pixels.max() <= white:
             levels = values * (255 / white)
             return (0.0, white) if np.allclose(levels, levels.round(), 1e-6, 0) else None
@@ -62,10 +63,22 @@ def _suits(pixels: np.ndarray, pixel_range: PixelRange) -> bool:
 
 def _levels(pixels: np.ndarray) -> np.ndarray:
     """The image's distinct values, in order, without lone dead or hot pixels."""
-    with np.errstate(over="ignore"):
-        smooth = cv2.medianBlur(np.ascontiguousarray(pixels, np.float32), 3)
+    if _fits_float32(pixels):  # OpenCV's filter is much faster, but takes no wider type.
+        with np.errstate(over="ignore"):
+            smooth = cv2.medianBlur(np.ascontiguousarray(pixels, np.float32), 3)
+    else:
+        smooth = median_filter(pixels.astype(np.float64), 3, mode="nearest", axes=(0, 1))
     values = smooth[np.isfinite(smooth)]
     return np.union1d(_sample(values), [values.min(), values.max()]) if values.size else np.zeros(1)
+
+
+def _fits_float32(pixels: np.ndarray) -> bool:
+    """Whether float32 keeps the values apart. It merges a tiny spread on a huge offset."""
+    if np.can_cast(pixels.dtype, np.float32):
+        return True
+    values = np.unique(_sample(pixels))
+    with np.errstate(over="ignore"):
+        return len(np.unique(values.astype(np.float32))) > 0.8 * len(values)
 
 
 def _span(levels: np.ndarray) -> PixelRange:

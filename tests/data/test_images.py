@@ -67,6 +67,17 @@ def test_a_tiff_gives_its_values_whatever_its_type_layout_and_alpha(kind, bands)
         assert measure_image("a.tif") == (60, 40, False)
 
 
+@pytest.mark.parametrize(
+    ("kind", "black", "white"),
+    [("u1", 255, 0), ("u2", 65535, 0), ("u2", 4080, 0), ("i2", 255, -255), ("f4", 1, 0)],
+)
+def test_a_white_is_zero_tiff_is_inverted(kind, black, white):
+    grey = scenes(1)[0][..., 0]
+    stored = (black + (white - black) / 255 * grey).round(6).astype(kind)
+    tifffile.imwrite("a.tif", stored, photometric="miniswhite")
+    assert np.corrcoef(read_image(Path("a.tif"))[..., 0].ravel(), grey.ravel())[0, 1] > 0.999
+
+
 def test_colours_that_are_stored_times_their_alpha_are_not_darker():
     stored = np.dstack([PIXELS // 2, np.full((40, 60), 128, np.uint8)])
     tifffile.imwrite("a.tif", stored, extrasamples=["assocalpha"])

@@ -1,4 +1,4 @@
-"""`check`: tell what the data holds, and what is wrong with it."""
+"""`check`: reports what the data holds, and what is wrong with it."""
 
 import json
 import os
@@ -20,7 +20,7 @@ from cauvis_lit.utils.console import err, out
 from cauvis_lit.utils.outputs import OutputFolder
 from cauvis_lit.visualization.contact_sheet import contact_sheet
 
-_SHOWN = 8  # Files of each kind of problem. Errors are all shown, and the JSON has everything.
+_SHOWN = 8  # Files shown for each kind of problem, except errors. The JSON has them all.
 
 
 def run(arguments: Namespace, overrides: list[str]) -> None:
@@ -45,16 +45,16 @@ def run(arguments: Namespace, overrides: list[str]) -> None:
 
 def _in_data(folder: Path, data: DetectionData) -> bool:
     roots = [data.root, *data.added.values()]
-    # As it is named too, since a link within the data leads to more data.
+    # Unresolved paths are compared too, because a link within the data leads to more data.
     return any(
-        spell(folder).is_relative_to(spell(root))
+        absolute(folder).is_relative_to(absolute(root))
         for root in filter(None, roots)
-        for spell in (Path.resolve, lambda path: Path(os.path.abspath(path)))  # noqa: PTH100
+        for absolute in (Path.resolve, lambda path: Path(os.path.abspath(path)))  # noqa: PTH100
     )
 
 
 def _draw(survey: Survey, data: DetectionData, folder: Path | None) -> Path | None:
-    """Where no folder was asked for, the lack of a place is no reason to fail."""
+    """Saves the contact sheet. Failing to is an error only if the user named the folder."""
     chosen = folder or Path(f"check-{data.opened_root().resolve().name}")
     if _in_data(chosen, data):
         err.print("This folder is within the data, so there is no contact sheet; pass --out DIR.")
@@ -77,25 +77,20 @@ def _tables(splits: Mapping[str, Any], classes: list[str]) -> list[Table]:
     for name, row in splits.items():
         keys = "images", "empty_images", "boxes", "ignored_boxes", "most_boxes"
         counts.add_row(Text(name), row["role"], *_numbers(row[key] for key in keys))
-        sizes.add_row(
-            Text(name), *_numbers([*row["sizes"].values(), *row["shorter_side"].values()])
-        )
+        sizes.add_row(Text(name), *_numbers((row["sizes"] | row["shorter_side"]).values()))
     counts.add_section()
     totals = (sum(row[key] for row in splits.values()) for key in keys[:-1])
     counts.add_row("all", "", *_numbers(totals), style="bold")
     by_class = _table("class", splits)
     for name in classes:
-        by_class.add_row(
-            Text(printable(name)), *_numbers(row["classes"][name] for row in splits.values())
-        )
+        boxes = _numbers(row["classes"][name] for row in splits.values())
+        by_class.add_row(Text(printable(name)), *boxes)
     return [counts, by_class, sizes]
 
 
 def _table(first: str, others: Iterable[str]) -> Table:
-    columns = (Column(Text(name), justify="right", overflow="fold") for name in others)
-    return Table(
-        Column(first, overflow="fold"), *columns, box=box.SIMPLE_HEAD, collapse_padding=True
-    )
+    rest = (Column(Text(name), justify="right", overflow="fold") for name in others)
+    return Table(Column(first, overflow="fold"), *rest, box=box.SIMPLE_HEAD, collapse_padding=True)
 
 
 def _numbers(values: Iterable[float | None]) -> list[str]:

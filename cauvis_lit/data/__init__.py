@@ -1,8 +1,7 @@
 """From files on disk to batches."""
 
 from cauvis_lit.data.formats.any_format import AnyFormat
-from cauvis_lit.data.formats.sdgod import SingleDGOD
-from cauvis_lit.data.formats.voc import VOC
+from cauvis_lit.data.formats.benchmarks import VOC, SingleDGOD
 from cauvis_lit.data.module import DetectionData
 from cauvis_lit.data.split import Reader, Split
 

@@ -23,7 +23,7 @@ def case_sensitive(classes: Iterable[str]) -> frozenset[str]:
 
 
 def distinct_classes(names: Iterable[str], cased: Collection[str]) -> list[str]:
-    """One spelling of each; numbers in their order, before words."""
+    """One spelling of each name, sorted with numbers first and in numeric order."""
     spellings = {
         normalise(name) if fold(name) in cased else fold(name): name
         for name in sorted(set(names), reverse=True)
@@ -34,7 +34,7 @@ def distinct_classes(names: Iterable[str], cased: Collection[str]) -> list[str]:
 def match_classes(
     names: Sequence[str], classes: Sequence[str], cased: Collection[str] | None = None
 ) -> list[int]:
-    """Each name's index among the classes, or -1. By default the names are classes too."""
+    """Each name's index among the classes, or -1. Names in `cased` must match in case too."""
     strict = case_sensitive(classes).union(case_sensitive(names) if cased is None else cased)
     exact = {normalise(name): index for index, name in enumerate(classes)}
     loose = {fold(name): index for index, name in enumerate(classes) if fold(name) not in strict}
@@ -42,11 +42,11 @@ def match_classes(
 
 
 def require_a_class(where: object, names: Sequence[str], classes: Sequence[str]) -> None:
-    """Data of other classes alone is a mistake, and not a set of empty images."""
+    """Refuses data that has only other classes, rather than reading it as empty images."""
     if names and {fold(name) for name in names}.isdisjoint(map(fold, classes)):
+        advice = ". Add a classes.txt with each number's name on a line"
+        advice = advice if all(map(str.isdigit, names)) else ""
         raise UserError(
             f"{where}: no box is of a class in data.classes ({', '.join(classes[:20])}); "
-            f"the files name {', '.join(names[:20])}"
-            + ". Add a classes.txt with each number's name on a line"
-            * all(map(str.isdigit, names))
+            f"the files name {', '.join(names[:20])}{advice}"
         )

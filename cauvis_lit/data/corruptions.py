@@ -23,7 +23,7 @@ GROUPS = {
 }
 CORRUPTIONS = [name for names in GROUPS.values() for name in names]
 SEVERITIES = [1, 2, 3, 4, 5]
-_LEAST_SIDE = 32  # The library's limit.
+_MIN_SIDE = 32  # The library's limit.
 
 
 class Condition(NamedTuple):
@@ -41,13 +41,11 @@ class CorruptedBatches(Dataset[ImageBatch]):
         self.split, self.pipeline, self.seed = split, pipeline, seed
 
     def __getitem__(self, item: tuple[Condition, list[int]]) -> ImageBatch:
-        (name, severity), indices = condition, _ = item
-        seeds = (derive_seed(self.seed, zlib.crc32(name.encode()), severity, i) for i in indices)
-        paths = map(self.split.path, indices)
-        images = [
-            corrupted(path, condition, seed, self.pipeline.pixel_range)
-            for path, seed in zip(paths, seeds, strict=True)
-        ]
+        (condition, indices), images = item, []
+        key, pixel_range = zlib.crc32(condition.corruption.encode()), self.pipeline.pixel_range
+        for index in indices:
+            seed = derive_seed(self.seed, key, condition.severity, index)
+            images.append(corrupted(self.split.path(index), condition, seed, pixel_range))
         return ImageBatch(self.pipeline.batch(images), indices)
 
 
@@ -57,10 +55,10 @@ def corrupted(
     import imagecorruptions
 
     image = read_image(path, pixel_range)
-    if min(image.shape[:2]) < _LEAST_SIDE:
-        raise UserError(f"{path}: the corruptions need images of {_LEAST_SIDE} pixels or more")
+    if min(image.shape[:2]) < _MIN_SIDE:
+        raise UserError(f"{path}: the corruptions need images of {_MIN_SIDE} pixels or more")
     if condition == CLEAN:
         return image
-    np.random.seed(seed)  # Two of them have a generator of their own instead.
+    np.random.seed(seed)  # Two corruptions ignore this, and take a seed as an argument.
     own = {"seed": seed} if condition.corruption in ("glass_blur", "impulse_noise") else {}
     return imagecorruptions.corrupt(image, condition.severity, condition.corruption, **own)

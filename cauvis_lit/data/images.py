@@ -1,4 +1,4 @@
-"""Measuring and decoding images."""
+"""Measures and decodes images."""
 
 import io
 import os
@@ -7,7 +7,7 @@ import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
 
 import cv2
 import numpy as np
@@ -23,18 +23,17 @@ IMAGE_SUFFIXES = frozenset(
     {".avif", ".bmp", ".gif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg", ".mpo", ".pbm", ".pgm"}
     | {".png", ".pnm", ".ppm", ".tga", ".tif", ".tiff", ".webp"}
 )
-UNSUPPORTED_SUFFIXES = frozenset(
+UNSUPPORTED_SUFFIXES = frozenset(  # These images are not read, and so must be reported.
     {".arw", ".cr2", ".cr3", ".dcm", ".dib", ".dng", ".exr", ".fits", ".hdr", ".heic", ".heif"}
     | {".hif", ".ico", ".j2k", ".jxl", ".nef", ".orf", ".pcx", ".pef", ".pfm", ".psd", ".qoi"}
     | {".raf", ".raw", ".rw2", ".svg"}
 )
-"""Of images that are not read, and so have to be reported."""
 
-_FORMATS = "JPEG", "PNG", "BMP", "WEBP", "AVIF", "GIF", "JPEG2000", "PPM", "TGA"  # Beside TIFF.
+_FORMATS = "JPEG", "PNG", "BMP", "WEBP", "AVIF", "GIF", "JPEG2000", "PPM", "TGA"  # For Pillow.
 _FILE_MIB, _MEGAPIXELS = 512, 150
 _TOO_LARGE = f"larger than the limit of {_MEGAPIXELS} million pixels"
 _END_MARKS = {"JPEG": b"\xff\xd9", "PNG": b"IEND"}
-# OpenCV fills in the pixels that these lose. Stray bytes often look like a marker, which ends them.
+# libjpeg's messages for lost pixels, which OpenCV would fill in silently.
 _LOST_DATA = re.compile(
     "premature end|bad (Huffman|arithmetic) code|instead of RST"
     "|Unsupported (marker|JPEG process)|Invalid JPEG file structure|Bogus",
@@ -43,46 +42,39 @@ _LOST_DATA = re.compile(
 _SPARE_DATA = re.compile(r"\d\d extraneous bytes before marker 0xd\d")
 
 
-class _Header(NamedTuple):
-    format: str
-    width: int
-    height: int
-    orientation: int  # As EXIF numbers it.
-
-
 def read_image(path: Path, pixel_range: PixelRange | None = None) -> np.ndarray:
-    """RGB bytes [H, W, 3], turned upright as the file's EXIF tag says."""
+    """The image as uint8 RGB [H, W, 3], rotated upright as its EXIF tag says."""
     return _rgb(read_pixels(path), pixel_range)
 
 
 def read_pixels(path: Path, strict: bool = False) -> np.ndarray:
     """The upright image's values [H, W, C] in the file's own type, without alpha.
 
-    With `strict`, a JPEG with data left over is damaged, though some cameras write such files.
+    With `strict`, a JPEG with data left over counts as damaged, though some cameras write those.
     """
     data = read_bytes(path, _FILE_MIB)
-    header = _read_header(io.BytesIO(data), path)
+    kind, _, _, orientation = _read_header(io.BytesIO(data), path)
     with _explained(path, "a damaged or cut-off image"):
         pixels = None
-        if header.format == "JPEG":
+        if kind == "JPEG":
             pixels = _decode_jpeg(data, strict)
-        elif header.format == "TIFF":
+        elif kind == "TIFF":
             pixels = _decode_tiff(data)
-        elif header.format in ("AVIF", "GIF", "TGA"):  # Not all builds of OpenCV read these.
-            pixels = _values(Image.open(io.BytesIO(data), formats=[header.format]))
+        elif kind in ("AVIF", "GIF", "TGA"):  # Not all builds of OpenCV read these.
+            pixels = _values(Image.open(io.BytesIO(data), formats=[kind]))
         if pixels is not None:
-            return _upright(_without_alpha(pixels), header.orientation)
+            return _upright(_without_alpha(pixels), orientation)
         flags = cv2.IMREAD_ANYCOLOR | cv2.IMREAD_ANYDEPTH
         if (pixels := cv2.imdecode(np.frombuffer(data, np.uint8), flags)) is None:
             raise ValueError("OpenCV cannot decode it")
-        # OpenCV has turned it upright.
+        # OpenCV has applied the EXIF rotation itself.
         return cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB) if pixels.ndim == 3 else pixels[..., None]
 
 
 def as_rgb(
     image: str | os.PathLike[str] | Image.Image | np.ndarray, pixel_range: PixelRange | None = None
 ) -> np.ndarray:
-    """A file, a PIL image or an array of grey, RGB or RGBA values, as `read_image` gives a file."""
+    """Like `read_image`, for a file, a PIL image or an array of grey, RGB or RGBA values."""
     if isinstance(image, str | os.PathLike):
         return read_image(Path(image).expanduser(), pixel_range)
     with _explained(getattr(image, "filename", "") or f"this {type(image).__name__}"):
@@ -101,7 +93,7 @@ def as_rgb(
 def measure_image(path: str, decode: bool = False) -> tuple[int, int, bool]:
     """The upright width and height, and whether EXIF swaps the two.
 
-    Only with `decode` is damage found that lies between the file's two ends.
+    Damage in the middle of the file is found only with `decode`.
     """
     try:
         with Path(path).open("rb") as file:
@@ -109,7 +101,7 @@ def measure_image(path: str, decode: bool = False) -> tuple[int, int, bool]:
             if size > _FILE_MIB * 2**20:
                 raise UserError(f"{path}: larger than the limit of {_FILE_MIB} MiB")
             kind, width, height, orientation = _read_header(file, path)
-            # The end mark is last, unless a phone has added to the file.
+            # The end marker comes last, unless a phone has appended data to the file.
             start, end = file.tell(), _END_MARKS.get(kind, b"")
             whole = end in _read_at(file, max(0, size - 16)) or end in _read_at(file, start)
     except OSError as error:
@@ -124,7 +116,8 @@ def check_pixels(count: float, path: Path | str) -> None:
         raise UserError(f"{path}: {_TOO_LARGE}")
 
 
-def _read_header(file: BinaryIO, path: Path | str) -> _Header:
+def _read_header(file: BinaryIO, path: Path | str) -> tuple[str, int, int, int]:
+    """The format, the stored width and height, and the EXIF orientation."""
     with _explained(path):
         if file.read(2) in (b"II", b"MM"):  # Pillow refuses many TIFFs of floats or signed values.
             page = tifffile.TiffFile(file, offset=0).pages.first
@@ -138,11 +131,11 @@ def _read_header(file: BinaryIO, path: Path | str) -> _Header:
                 exif.load(_exif_bytes(image, file))
             orientation = exif.get(ExifTags.Base.Orientation)
     check_pixels(size[0] * size[1], path)
-    return _Header(kind, *size, int(orientation) if orientation in range(1, 9) else 1)
+    return kind, *size, int(orientation) if orientation in range(1, 9) else 1
 
 
 def _exif_bytes(image: Image.Image, file: BinaryIO) -> bytes:
-    """A PNG may have them after its pixels, all of which Pillow would decode to get there."""
+    """A PNG may store EXIF after its pixels, and Pillow would decode them all to get there."""
     if image.format != "PNG" or "exif" in image.info:
         return image.info.get("exif", b"")
     offset = 8
@@ -158,20 +151,19 @@ def _exif_bytes(image: Image.Image, file: BinaryIO) -> bytes:
 
 
 def _decode_jpeg(data: bytes, strict: bool) -> np.ndarray | None:
-    """OpenCV's pixels, but it hides damage. None leaves a harmless oddity to it."""
+    """Gives OpenCV's pixels but raises on damage. None means that OpenCV should decode it."""
     try:
         return simplejpeg.decode_jpeg(data)
     except ValueError as error:
         padded = bytes(8) + _END_MARKS["JPEG"] in data
-        if _LOST_DATA.search(str(error)) or (
-            strict and not padded and _SPARE_DATA.search(str(error))
-        ):
+        has_spare_data = not padded and _SPARE_DATA.search(str(error))
+        if _LOST_DATA.search(str(error)) or (strict and has_spare_data):
             raise
         return None
 
 
 def _decode_tiff(data: bytes) -> np.ndarray | None:
-    """Grey or RGB values, which OpenCV darkens by alpha or misreads. None leaves the rest to it."""
+    """Decodes grey and RGB TIFFs, some of which OpenCV misreads. Gives None for other kinds."""
     page = tifffile.TiffFile(io.BytesIO(data)).pages.first
     kind, bits = getattr(page.photometric, "name", ""), int(np.min(page.bitspersample))
     if kind not in ("MINISBLACK", "MINISWHITE", "RGB") or bits < 8:
@@ -179,7 +171,7 @@ def _decode_tiff(data: bytes) -> np.ndarray | None:
     planes = page.asarray(squeeze=False, maxworkers=1)[:, 0]  # [separate bands, H, W, mixed bands]
     pixels = np.concatenate(planes, axis=2)
     if tifffile.EXTRASAMPLE.ASSOCALPHA in page.extrasamples[-1:] and pixels.dtype.kind == "u":
-        opaque = np.iinfo(pixels.dtype).max  # The colours are stored times their alpha.
+        opaque = np.iinfo(pixels.dtype).max  # The colours are premultiplied by alpha.
         straight = pixels * (opaque / pixels[..., -1:].clip(min=1))
         pixels = straight.round().clip(0, opaque).astype(pixels.dtype)
     if kind != "MINISWHITE":
@@ -190,7 +182,7 @@ def _decode_tiff(data: bytes) -> np.ndarray | None:
 
 
 def _values(image: Image.Image) -> np.ndarray:
-    """Pillow would clip integers and floats to 8 bits, not scale them."""
+    """Integer and float modes are kept, because Pillow would clip them to 8 bits."""
     return np.asarray(image if image.mode[0] in "IF" else image.convert("RGBA"))
 
 
@@ -222,5 +214,5 @@ def _explained(name: Path | str, cause: str = "not an image, or a damaged one") 
         raise UserError(f"{name}: {_TOO_LARGE}") from error
     except (MemoryError, UserError):
         raise
-    except Exception as error:  # Each decoder has types of its own.
+    except Exception as error:  # Each decoder raises its own types.
         raise UserError(f"{name}: {cause}") from error

@@ -1,4 +1,4 @@
-"""Scaling a sensor's values, such as 16-bit counts or temperatures, to 8 bits."""
+"""Scales a sensor's values, such as 16-bit counts or temperatures, to 8 bits."""
 
 from collections.abc import Iterable
 
@@ -6,21 +6,20 @@ import cv2
 import numpy as np
 from scipy.ndimage import median_filter
 
-PixelRange = tuple[float, float]
-"""The values that become black and white."""
+PixelRange = tuple[float, float]  # The values that become black and white.
 
 SIXTEEN_BITS = 0.0, 65535.0
-_LEAST_SHARE = 1 / 8  # Of a range. An image that spans less of it has under 32 grey levels.
-_MARGIN = 4  # A range reaches at most this many times its levels' spread towards a lone one.
-_SAMPLES = 100_000  # Of one image's values.
+_MIN_SHARE = 1 / 8  # An image that spans less of a range gets under 32 grey levels.
+_MARGIN = 4  # A range extends towards an outlier by at most this many times its spread.
+_SAMPLES = 100_000  # The most values that are sampled from one image.
 
 
 def to_uint8(pixels: np.ndarray, pixel_range: PixelRange | None) -> np.ndarray:
-    """Scale [H, W, C] by the range, or by the image's own if there is none that suits it."""
+    """Scales [H, W, C] by the range, or by the image's own range if that one does not suit it."""
     if pixels.dtype == np.uint8:
         return pixels
     if pixel_range is None or not _suits(pixels, pixel_range):
-        pixel_range = _converted_range(pixels) or _range_of(_levels(pixels), _LEAST_SHARE)
+        pixel_range = _converted_range(pixels) or _range_of(_levels(pixels), _MIN_SHARE)
     low, high = pixel_range
     with np.errstate(over="ignore"):  # Missing data is often marked with the lowest float.
         scaled = (pixels.astype(np.result_type(pixels, np.float32)) - low) * (256 / (high - low))
@@ -28,22 +27,22 @@ def to_uint8(pixels: np.ndarray, pixel_range: PixelRange | None) -> np.ndarray:
 
 
 def find_range(images: Iterable[np.ndarray]) -> PixelRange | None:
-    """One range for those of the images that are not 8-bit.
+    """A common range for the images that are not 8-bit.
 
-    There is none if the images lie so far apart that it would leave each without contrast.
+    It is None if their values lie so far apart that each image would lose its contrast.
     """
     levels = [_levels(pixels) for pixels in images if pixels.dtype != np.uint8]
     if not levels:
         return None
     low, high = _span(joined := np.unique(np.concatenate(levels)))
     inside = (some[(low <= some) & (some <= high)] for some in levels)
-    if np.median([np.ptp(some) for some in inside if some.size]) < _LEAST_SHARE * (high - low):
+    if np.median([np.ptp(some) for some in inside if some.size]) < _MIN_SHARE * (high - low):
         return None
     return _range_of(joined, 1 / 2)
 
 
 def _converted_range(pixels: np.ndarray) -> PixelRange | None:
-    """That of 8-bit values in a wider type, so that a dark or foggy photograph stays as it was."""
+    """Recognises 8-bit values in a wider type, so that a dark photograph is not stretched."""
     values = _sample(pixels).astype(np.float64)
     for white in (1.0, 255.0) if pixels.itemsize > 2 and _fits_float32(pixels) else ():
         if 0 <= pixels.min() <= pixels.max() <= white:
@@ -53,7 +52,7 @@ def _converted_range(pixels: np.ndarray) -> PixelRange | None:
 
 
 def _suits(pixels: np.ndarray, pixel_range: PixelRange) -> bool:
-    """Not if most of the image would be clipped, or all of it black."""
+    """A range does not suit an image that it would mostly clip or turn all black."""
     if pixel_range == SIXTEEN_BITS:
         return pixels.dtype.type is np.uint16
     (low, high), values = pixel_range, _sample(pixels).astype(np.float64)
@@ -82,7 +81,7 @@ def _fits_float32(pixels: np.ndarray) -> bool:
 
 
 def _span(levels: np.ndarray) -> PixelRange:
-    """From the lowest level to the highest, but not out to a stray one such as -9999."""
+    """The lowest and highest level, limited so that an outlier such as -9999 costs little."""
     trimmed = 1 + len(levels) // 1000 if len(levels) > 3 else 0
     low, high = levels[[trimmed, -1 - trimmed]].tolist()
     margin, (lowest, highest) = _MARGIN * (high - low), levels[[0, -1]].tolist()
@@ -91,14 +90,14 @@ def _span(levels: np.ndarray) -> PixelRange:
     return max(lowest, low - margin), min(highest, high + margin)
 
 
-def _range_of(levels: np.ndarray, least_share: float) -> PixelRange:
-    """A usual range, if the levels fill enough of it, or else their span."""
+def _range_of(levels: np.ndarray, min_share: float) -> PixelRange:
+    """A standard range if the levels fill enough of it, or else their span."""
     (low, high), (lowest, highest) = _span(levels), levels[[0, -1]].tolist()
     for white in (1.0, 255.0) if lowest >= 0 else ():
-        if highest <= white and not 0 < highest - lowest < least_share * white:
+        if highest <= white and not 0 < highest - lowest < min_share * white:
             return 0.0, white
-    widened = not (levels % 257).any()  # From 8 bits.
-    if lowest >= 0 and highest < 2**16 and (widened or not 0 < high - low < least_share * 2**16):
+    widened = not (levels % 257).any()  # 8-bit values were multiplied up to 16 bits.
+    if lowest >= 0 and highest < 2**16 and (widened or not 0 < high - low < min_share * 2**16):
         return SIXTEEN_BITS
     return low, high if low < high else low + abs(low)
 

@@ -16,13 +16,13 @@ from cauvis_lit.structures import GroundTruth
 
 @dataclass(frozen=True)
 class Split:
-    """Held in a few arrays: loader workers would slowly copy a list of Python objects."""
+    """Stored as a few arrays, because loader workers gradually copy lists of Python objects."""
 
     folder: Path
     files: np.ndarray  # The images' names in that folder.
     truth: GroundTruth
     other_classes: Counter[str]  # The boxes that were left out, by the name of their class.
-    problems: Sequence[Problem] = ()  # All else that was mended or left out.
+    problems: Sequence[Problem] = ()  # Everything else that was repaired or left out.
     sizes: np.ndarray | None = None  # [N, 2] upright widths and heights, if they were read.
 
     def __len__(self) -> int:
@@ -38,7 +38,7 @@ class Split:
         return self.truth.take(slice(*np.searchsorted(self.truth.images, [index, index + 1])))
 
     def fingerprint(self) -> str:
-        """Changes with the boxes, or an image's name, place in the list or size in bytes."""
+        """A hash of the boxes and of the images' names, order and sizes in bytes."""
         sizes = np.array([self.path(index).stat().st_size for index in range(len(self))])
         digest = hashlib.sha256()
         for array in (self.files, sizes, *self.truth):
@@ -47,7 +47,7 @@ class Split:
 
 
 class Unusable(UserError):
-    """Data with errors. It names the first, and carries all, with what could be read."""
+    """The data has errors. The message names the first, and `split` is what could be read."""
 
     def __init__(self, errors: Sequence[Problem], split: Split | None = None) -> None:
         more = f"\nThere are {len(errors):,} errors; `cauvis-lit check` lists them."
@@ -58,15 +58,13 @@ class Unusable(UserError):
 class Reader(ABC):
     """Finds and reads the splits of a data format."""
 
-    advice = ""
-    """What to tell a user who lacks the data's folder."""
-    test_names: Collection[str] = ()
-    """Those of `domain_names` that are further splits of the source, and so not unseen."""
+    advice = ""  # What to tell a user whose data folder is missing.
+    test_names: Collection[str] = ()  # The domains that are test splits of the source domain.
 
     def find_splits(self, root: Path, skipped: Collection[Path] = ()) -> None:  # noqa: B027
-        """Called before all else, for a reader that finds its splits in the data.
+        """Is called first, for a reader that finds its splits in the data.
 
-        The skipped folders are other domains', and may lie within the root.
+        The skipped folders belong to other domains, and may lie within the root.
         """
 
     def class_names(self, root: Path) -> list[str]:

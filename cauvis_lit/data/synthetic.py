@@ -1,6 +1,5 @@
 """A small drawn data set: shapes on a road by clear day, and the same in fog."""
 
-import xml.etree.ElementTree as ET
 from pathlib import Path
 
 import numpy as np
@@ -13,12 +12,8 @@ _Shape = tuple[str, tuple[int, int, int, int]]
 
 
 def write_shapes(root: Path, training: int = 480, held_out: int = 40) -> None:
-    """Write the VOC folders `clear`, with train.txt and test.txt, and `foggy`, with test.txt."""
-    splits = (
-        ("clear", "train", training),
-        ("clear", "test", held_out),
-        ("foggy", "test", held_out),
-    )
+    """Writes the VOC folders `clear`, with train.txt and test.txt, and `foggy`, with test.txt."""
+    splits = ("clear", "train", training), ("clear", "test", held_out), ("foggy", "test", held_out)
     for number, (domain, split, count) in enumerate(splits):
         folder, names = root / domain, [f"{domain}_{split}_{index:03}" for index in range(count)]
         for part in ("JPEGImages", "Annotations", "ImageSets/Main"):
@@ -28,7 +23,7 @@ def write_shapes(root: Path, training: int = 480, held_out: int = 40) -> None:
             image, shapes = draw_scene(random)
             image = _fog(image, random) if domain == "foggy" else image
             image.save(folder / "JPEGImages" / f"{name}.jpg", quality=90)
-            _annotation(shapes).write(folder / "Annotations" / f"{name}.xml")
+            (folder / "Annotations" / f"{name}.xml").write_text(_annotation(shapes))
         (folder / "ImageSets/Main" / f"{split}.txt").write_text("\n".join(names) + "\n")
 
 
@@ -58,19 +53,14 @@ def draw_scene(random: np.random.Generator) -> tuple[Image.Image, list[_Shape]]:
 
 
 def _fog(image: Image.Image, random: np.random.Generator) -> Image.Image:
-    """A veil that thickens towards the horizon, with blur and sensor noise."""
+    """Adds fog that thickens towards the horizon, blur and sensor noise."""
     pixels = np.asarray(image.filter(ImageFilter.GaussianBlur(1.5)), np.float32)
-    veil = np.linspace(0.75, 0.5, _HEIGHT)[:, None, None]
-    veiled = (1 - veil) * pixels + veil * 205 + random.normal(0, 5, pixels.shape)
-    return Image.fromarray(veiled.clip(0, 255).astype(np.uint8))
+    density = np.linspace(0.75, 0.5, _HEIGHT)[:, None, None]
+    foggy = (1 - density) * pixels + density * 205 + random.normal(0, 5, pixels.shape)
+    return Image.fromarray(foggy.clip(0, 255).astype(np.uint8))
 
 
-def _annotation(shapes: list[_Shape]) -> ET.ElementTree:
-    root = ET.Element("annotation")
-    for kind, box in shapes:
-        item = ET.SubElement(root, "object")
-        ET.SubElement(item, "name").text = kind
-        corners = ET.SubElement(item, "bndbox")
-        for tag, value in zip(("xmin", "ymin", "xmax", "ymax"), box, strict=True):
-            ET.SubElement(corners, tag).text = str(value)
-    return ET.ElementTree(root)
+def _annotation(shapes: list[_Shape]) -> str:
+    corners = "<xmin>{}</xmin><ymin>{}</ymin><xmax>{}</xmax><ymax>{}</ymax>"
+    item = f"<object><name>{{}}</name><bndbox>{corners}</bndbox></object>"
+    return f"<annotation>{''.join(item.format(name, *box) for name, box in shapes)}</annotation>"

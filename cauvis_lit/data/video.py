@@ -1,4 +1,4 @@
-"""Decoding videos."""
+"""Decodes videos."""
 
 from collections.abc import Iterator
 from contextlib import closing
@@ -14,19 +14,19 @@ from cauvis_lit.errors import UserError
 
 VIDEO_SUFFIXES = frozenset({".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".webm"})
 
-# Whatever its ending, a playlist could have FFmpeg open other files or the network.
+# A playlist, whatever its suffix, could make FFmpeg open other files or the network.
 _OPTIONS = {"format_whitelist": "avi,matroska,mov,mpeg,mpegts,mpegvideo"}
 
 
 class Frame(NamedTuple):
-    image: np.ndarray  # RGB bytes [H, W, 3], turned upright as the file says.
+    image: np.ndarray  # uint8 RGB [H, W, 3], rotated upright as the file says.
     time: float  # In seconds since the first frame.
     duration: float
     pixel_aspect: float  # A pixel's width over its height.
 
 
 class Video:
-    """Its frames can be read once. After the last, `problem` tells whether some were lost."""
+    """The frames can be read once. Afterwards, `problem` is set if some were lost."""
 
     def __init__(self, path: Path, pixel_range: PixelRange | None = None) -> None:
         self.path, self._pixel_range = path, pixel_range
@@ -45,7 +45,7 @@ class Video:
 
     def frames(self) -> Iterator[Frame]:
         time, duration, previous = 0.0, 0.0, None
-        avi = self._container.format.name == "avi"  # It has times only in the order of decoding.
+        avi = self._container.format.name == "avi"  # AVI has only decoding timestamps.
         for frame in self._decoded():
             # Timestamps may be missing, or start again where two recordings were joined.
             stamp = frame.dts if avi else frame.pts

@@ -1,1 +1,1 @@
-"""Finding and cleaning problems in a data set, and duplicates between its splits."""
+"""Finds and repairs problems in a data set, and keeps near-duplicates out of its val split."""

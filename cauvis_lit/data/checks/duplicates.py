@@ -14,11 +14,9 @@ from scipy.sparse.csgraph import minimum_spanning_tree
 from cauvis_lit.data.images import measure_image, read_image
 from cauvis_lit.errors import UserError
 
-NEAR = 0.6
-"""The least similarity of near-duplicates. Unrelated road photographs reach about 0.5."""
-
+NEAR = 0.6  # The minimum similarity of near-duplicates. Unrelated road scenes reach about 0.5.
 _SIDE, _FREQUENCIES = 32, 16
-_NEIGHBOURS = 0.3  # Enough similarity, or phase correlation, for names that follow each other.
+_NEIGHBOURS = 0.3  # The minimum similarity or phase correlation of consecutively named images.
 _BLOCK, _TREES = 512, 32
 _WINDOW = np.outer(np.hanning(_SIDE), np.hanning(_SIDE))
 
@@ -50,12 +48,12 @@ def similar_pairs(images: Sequence[str]) -> list[tuple[int, int]]:
     for block in _blocks(signs):
         similarity = np.triu(_similarity(signs[block], signs[block]), 1)
         tree = minimum_spanning_tree(np.where(similarity >= NEAR, -similarity, 0)).tocoo()
-        pairs.update(
-            zip(zip(block[tree.row], block[tree.col], strict=True), -tree.data, strict=True)
-        )
+        for row, column, weight in zip(tree.row, tree.col, tree.data, strict=True):
+            pairs[block[row], block[column]] = -weight
     # A moving camera changes the hash quickly, but the frames of a clip are named in order.
     thumbnails = _thumbnails(images)
-    order = sorted(range(len(images)), key=lambda index: _natural_key(images[index]))
+    padded = [re.sub(r"\d+", lambda number: number[0].zfill(20), image) for image in images]
+    order = sorted(range(len(images)), key=padded.__getitem__)
     for a, b in (pair for gap in (1, 2) for pair in zip(order, order[gap:], strict=False)):
         hashed = _similarity(signs[[a]], signs[[b]]).item()
         if max(hashed, _phase_correlation(thumbnails[a], thumbnails[b])) >= _NEIGHBOURS:
@@ -91,13 +89,9 @@ def _blocks(signs: np.ndarray) -> Iterator[np.ndarray]:
 
 
 def _phase_correlation(first: np.ndarray, second: np.ndarray) -> float:
-    """1 where one image is the other, shifted; about 0.15 where they are unrelated."""
+    """Is 1 for an image and its shifted copy, and about 0.15 for unrelated images."""
     a, b = np.fft.rfft2([_WINDOW * (image - image.mean()) for image in (first, second)])
     return np.fft.irfft2(a * b.conj() / (abs(a * b) + 1e-9)).max()
-
-
-def _natural_key(path: str) -> str:
-    return re.sub(r"\d+", lambda number: number[0].zfill(20), path)
 
 
 def _thumbnails(images: Sequence[str]) -> list[np.ndarray]:
@@ -116,7 +110,7 @@ def _thumbnails(images: Sequence[str]) -> list[np.ndarray]:
 
 @cache
 def _thumbnail(path: str, version: tuple[int, ...]) -> np.ndarray:
-    """Grey, at full contrast. A JPEG decodes several times faster at a fraction of its size."""
+    """A grey thumbnail at full contrast. For speed, JPEGs are decoded at an eighth the size."""
     grey = None
     if path.lower().endswith((".jpg", ".jpeg")) and min(measure_image(path)[:2]) >= 8 * _SIDE:
         grey = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_REDUCED_GRAYSCALE_8)

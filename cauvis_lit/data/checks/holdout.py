@@ -15,78 +15,68 @@ from cauvis_lit.data.class_names import fold
 from cauvis_lit.data.formats.labels import Labels
 from cauvis_lit.utils.files import read_bytes
 
-_COPY = 0.9  # The least similarity of an image and its resized or re-encoded copy.
+_COPY = 0.9  # The minimum similarity of an image and its resized or re-encoded copy.
 _NO_HASHES = perceptual_hashes([])
 
 
 class SeenImages(NamedTuple):
-    """What a checkpoint records of its data."""
+    """What a checkpoint records about its data."""
 
-    trained: np.ndarray = _NO_HASHES  # Perceptual hashes, with those of the runs it started from.
-    validated: np.ndarray = _NO_HASHES  # Those of its source domain.
-    file_ids: np.ndarray = np.zeros(0, np.int64)  # Of its training images, if it made the split.
-    complete: bool = True  # False where they had to be inferred, and some may be missing.
+    trained: np.ndarray = _NO_HASHES  # Perceptual hashes, including those of earlier runs.
+    validated: np.ndarray = _NO_HASHES  # The hashes of its source domain.
+    file_ids: np.ndarray = np.zeros(0, np.int64)  # Of its training images, if it held out val.
+    complete: bool = True  # False if the images had to be inferred, so that some may be missing.
 
 
 def hold_out(labels: Labels, share: float, seed: int, seen: SeenImages) -> np.ndarray:
     """A mask of about this share of the images: at least one, and never all.
 
     Near-duplicates stay on one side, and what a checkpoint has trained on stays in training.
-    Each of these aims is given up only where it would leave too few images to validate on.
+    Each of these aims is given up only if it would leave too few images to validate on.
     """
-    images = list(labels.images)
-    hashes, names = perceptual_hashes(images), [_source_name(image) for image in images]
+    images, count = list(labels.images), len(labels)
+    hashes = perceptual_hashes(images)
     trained, validated = nearest(hashes, seen.trained)[1], nearest(hashes, seen.validated)[1]
     was_trained = (trained >= _COPY) & (trained >= validated)
     if was_trained.all():
         return hold_out(labels, share, seed, SeenImages())
     was_val = (validated >= _COPY) & ~was_trained
-    # Of images that are new to the checkpoint, most must be trained on.
+    # Most of the images that are new to the checkpoint must be trained on.
     available = was_val.sum() + share * (~was_val & ~was_trained).sum()
-    wanted = max(1, round(min(share * len(images), available)))
+    wanted = max(1, round(min(share * count, available)))
+    # The checkpoint's own val images are taken first, and the rest in an order set by the seed.
+    ranks = [(not was_val[i], _digest(seed, _source_name(images[i]))) for i in range(count)]
+    boxes = np.bincount(labels.truth.images, minlength=count)
+    boxes = boxes / (boxes.mean() or 1)  # An average image counts as 1.
 
-    boxes = np.bincount(labels.truth.images, minlength=len(images))
-    boxes = boxes / (boxes.mean() or 1)  # In average images' worth.
-    ranks = [(not old, _digest(seed, name)) for old, name in zip(was_val, names, strict=True)]
-    first: dict[str, int] = {}
-    augmented = [
-        (first.setdefault(name, index), index)
-        for index, name in enumerate(names)
-        if ".rf." in images[index]  # Roboflow's augmentations of one photograph.
-    ]
-    pairs = similar_pairs(images)
-    # Where a fixed camera makes most images look alike, only their boxes tell scenes apart.
-    biggest = max(_groups(len(images), pairs, len(images)), key=len)
-    if 2 * len(alike := set(biggest)) > len(images):
-        pairs = [(a, b) for a, b in pairs if a not in alike or _is_same_scene(labels, a, b)]
-    pairs = augmented + pairs
-    for barred, links, largest in (
-        (trained >= NEAR, pairs, len(images)),
+    pairs = _linked_pairs(labels)
+    for barred, links, max_size in (
+        (trained >= NEAR, pairs, count),
         (was_trained, [(a, b) for a, b in pairs if not was_trained[a] | was_trained[b]], wanted),
     ):
-        groups = [x for x in _groups(len(images), links, largest) if not barred[x].any()]
+        groups = [x for x in _groups(count, links, max_size) if not barred[x].any()]
         groups.sort(key=lambda group: ranks[group[0]])
-        # If val has too few boxes to score on, fuller groups go first.
-        fuller = [x for x in groups if len(x) <= boxes[x].sum() <= max(wanted, boxes.max())]
-        for favoured in ([], fuller[:1], fuller):
+        # If val gets too few boxes to score on, groups with more boxes than average go first.
+        dense = [x for x in groups if len(x) <= boxes[x].sum() <= max(wanted, boxes.max())]
+        for favoured in ([], dense[:1], dense):
             held = _choose(favoured + groups, labels, wanted)
             if boxes[held].sum() >= wanted / 2:
                 break
         if held.sum() >= wanted / 4:
             return held
-    return np.arange(len(images)) == min(np.flatnonzero(~was_trained), key=ranks.__getitem__)
+    return np.arange(count) == min(np.flatnonzero(~was_trained), key=ranks.__getitem__)
 
 
 def file_ids(images: Iterable[str]) -> np.ndarray:
-    """A number for each image, from its name and bytes, so that it survives a move."""
+    """An id for each image. It depends on the name and the bytes, and so survives a move."""
     ids = [int(_digest(_checksum(image), _name(image)), 16) for image in images]
     return np.array(ids, np.int64)
 
 
 def trained_by_record(record: str, images: Sequence[str]) -> np.ndarray:
-    """A mask of the training images of a checkpoint that has only `data.reader.divided`.
+    """A mask of the training images of a checkpoint that has `data.reader.divided`.
 
-    That record holds a seed, the last digest that was held out, and marks of some of the files.
+    That record holds a seed, the last digest that was held out, and digests of a few files.
     """
     seed, last, *marks = record.partition("|")[0].split() or ["", ""]
     if {_digest(Path(image).stat().st_size, _name(image)) for image in images}.isdisjoint(marks):
@@ -105,25 +95,38 @@ def sampled_by_record(record: str, images: Iterable[str]) -> Iterator[str]:
     return (image for image in alike if _checksum(image)[:8] in checksums)
 
 
-def _groups(count: int, pairs: Iterable[tuple[int, int]], largest: int) -> list[list[int]]:
+def _linked_pairs(labels: Labels) -> list[tuple[int, int]]:
+    """The pairs of images that belong on one side, the strongest links first."""
+    images, first = list(labels.images), dict[str, int]()
+    # Roboflow names its augmentations of one photograph NAME.rf.HASH.
+    augmented = [
+        (first.setdefault(_source_name(x), i), i) for i, x in enumerate(images) if ".rf." in x
+    ]
+    pairs = similar_pairs(images)
+    # If a fixed camera makes most images look alike, only their boxes tell scenes apart.
+    largest = max(_groups(len(images), pairs, len(images)), key=len)
+    if 2 * len(alike := set(largest)) > len(images):
+        pairs = [(a, b) for a, b in pairs if a not in alike or _is_same_scene(labels, a, b)]
+    return augmented + pairs
+
+
+def _groups(count: int, pairs: Iterable[tuple[int, int]], max_size: int) -> list[list[int]]:
     """The images that the pairs connect. A pair that would make a group too large is skipped."""
     sets = DisjointSet(range(count))
     for a, b in pairs:
-        if sets.subset_size(a) + sets.subset_size(b) <= largest:
+        if sets.subset_size(a) + sets.subset_size(b) <= max_size:
             sets.merge(a, b)
     return [sorted(group) for group in sets.subsets()]
 
 
 def _is_same_scene(labels: Labels, *pair: int) -> bool:
-    """Whether they are one file, or half the boxes of each overlap their like in the other."""
+    """Whether the files are equal, or half of each one's boxes overlap a box of the other."""
     if filecmp.cmp(labels.images[pair[0]], labels.images[pair[1]], shallow=False):
         return True
     truth = labels.truth
     a, b = (truth.take(slice(*np.searchsorted(truth.images, [i, i + 1]))) for i in pair)
-    first, second = (
-        a.boxes[:, None] / np.tile(labels.sizes[pair[0]], 2),
-        b.boxes / np.tile(labels.sizes[pair[1]], 2),
-    )
+    first = a.boxes[:, None] / np.tile(labels.sizes[pair[0]], 2)
+    second = b.boxes / np.tile(labels.sizes[pair[1]], 2)
     shared = np.minimum(first[..., 2:], second[:, 2:]) - np.maximum(first[..., :2], second[:, :2])
     sides = np.maximum(first[..., 2:] - first[..., :2], second[:, 2:] - second[:, :2])
     touch = (3 * shared > sides).all(2) & (a.labels[:, None] == b.labels)
@@ -131,18 +134,18 @@ def _is_same_scene(labels: Labels, *pair: int) -> bool:
 
 
 def _choose(groups: list[list[int]], labels: Labels, wanted: int) -> np.ndarray:
-    """Take groups in order until the count is about right, but never a class's last boxes."""
+    """Takes groups in order until the count is about right, but never a class's last boxes."""
     truth = labels.truth.take(~labels.truth.difficult)
     classes = np.split(truth.labels, np.searchsorted(truth.images, range(1, len(labels))))
     remaining, held = np.bincount(truth.labels), np.zeros(len(labels), bool)
     count = 0
     for position, group in enumerate(groups + sorted(groups, key=len)):
         limit = 1.25 * wanted - count
-        # Making up the exact count would favour stray frames, which are the likeliest to leak.
+        # Filling up to the exact count would favour lone frames, which are the likeliest to leak.
         if count >= (wanted if len(group) <= limit else 0.75 * wanted):
             break
         if position >= len(groups) and count < wanted / 4:
-            limit = max(limit, len(labels) / 2)  # Only large ones are left, so take the smallest.
+            limit = max(limit, len(labels) / 2)  # Only large groups are left.
         if held[group[0]] or len(group) > limit or count + len(group) == len(labels):
             continue
         kinds, boxes = np.unique(np.concatenate([classes[i] for i in group]), return_counts=True)

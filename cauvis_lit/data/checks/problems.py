@@ -1,22 +1,22 @@
-"""What is wrong with the data, or odd about it."""
+"""Errors, repairs and remarks about the data."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import NamedTuple
 
 ERROR = "errors"
 
 
 class Problem(NamedTuple):
-    """All but errors are mended or left out, and counted by kind."""
+    """Errors stop a run. Other problems are repaired or left out, and counted by kind."""
 
-    kind: str  # Reads well before a count, as in "boxes without area: 2".
+    kind: str  # It should read well before a count, as in "boxes without area: 2".
     file: str
     detail: str = ""
-    number: int = 1  # Of such images or boxes; 0 for a remark about a whole split.
+    number: int = 1  # How many images or boxes have it, or 0 for a remark.
 
     @classmethod
     def error(cls, message: object) -> "Problem":
-        """From a message that begins with its file, as a `UserError` does."""
+        """Converts a message that begins with its file, as that of a `UserError` does."""
         file, _, cause = str(message).partition(": ")
         return cls(ERROR, file, cause)
 
@@ -29,13 +29,8 @@ class Problem(NamedTuple):
 
 
 def printable(text: str) -> str:
-    """With escapes for what a terminal would obey, or could not show."""
+    """Escapes control characters and others that a terminal cannot show."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
-
-
-def counted(counts: Mapping[str, int], file: str) -> list[Problem]:
-    """From how often each kind of problem was met in a file."""
-    return [Problem(kind, file, number=count) for kind, count in counts.items() if count]
 
 
 def errors_among(problems: Iterable[Problem]) -> list[Problem]:
@@ -43,7 +38,7 @@ def errors_among(problems: Iterable[Problem]) -> list[Problem]:
 
 
 def by_kind(problems: Iterable[Problem]) -> dict[str, list[Problem]]:
-    """Each problem once, though several splits may carry it. Errors come last, to be seen."""
+    """Groups the problems, without repeats. Remarks come first and errors last."""
     kinds: dict[str, list[Problem]] = {}
     for problem in dict.fromkeys(problems):
         kinds.setdefault(problem.kind, []).append(problem)

@@ -1,11 +1,12 @@
-"""Looking for problems in splits, whichever reader gave them."""
+"""Looks for problems in splits, whichever reader they came from."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
 
-from cauvis_lit.data.checks.cleaning import count_by_file, measure_all
+from cauvis_lit.data.checks.cleaning import measure_all
 from cauvis_lit.data.checks.duplicates import NEAR, nearest, perceptual_hashes
 from cauvis_lit.data.checks.holdout import SeenImages
 from cauvis_lit.data.checks.problems import Problem, by_kind
@@ -14,9 +15,8 @@ from cauvis_lit.data.module import DetectionData
 from cauvis_lit.data.split import Split
 from cauvis_lit.errors import UserError
 
-TRAIN = "train"
 SHARED = "scored images that are also training images, or near-duplicates of them"
-_DECODED = 1000  # Of each split. The rest are judged by their two ends.
+_MAX_DECODED = 1000  # In each split. The other images are judged by their first and last bytes.
 
 
 def remarks(
@@ -24,104 +24,89 @@ def remarks(
 ) -> list[str]:
     """The quick part of `check`, as lines to print. Errors in the data are raised.
 
-    `trained_on` is what a checkpoint has seen, in which to look for the scored images too.
-    Without `overlaps` they are not looked for at all, and no image is read.
+    With `overlaps`, scored images are compared with the training images, and with those that a
+    checkpoint was `trained_on`. Without it, no image is read.
     """
-    splits, name = dict(data.domains), training_name(data.domains)
-    if training:
-        splits = {name: data.training_split} | splits
-    problems = quick_problems(splits, data.classes, training, overlaps)
+    scored = data.domains
+    train = data.training_split if training else None
+    problems = list(quick_problems(train, scored, data.classes, overlaps))
     if trained_on and overlaps:
         reported = {problem.file for problem in problems if problem.kind == SHARED}
-        problems += (
-            Problem(
-                SHARED,
-                image,
-                f"the checkpoint was trained on this image of {domain}, or a like one",
-            )
-            for domain, image, _ in _near_duplicates(data.domains, trained_on.trained)
-            if image not in reported
-        )
+        for domain, image, _ in _near_duplicates(scored, trained_on.trained):
+            text = f"the checkpoint was trained on this image of {domain}, or on a similar one"
+            problems += [] if image in reported else [Problem(SHARED, image, text)]
         if not trained_on.complete:
             text = "it does not record all its training images, so scored images may be among them"
             problems.append(Problem.remark("the checkpoint", text))
-    return summary(problems)
-
-
-def training_name(domains: Iterable[str]) -> str:
-    return "training" if TRAIN in domains else TRAIN
-
-
-def summary(problems: Iterable[Problem]) -> list[str]:
-    """A line for each remark, and for each kind of other problem."""
     lines = []
-    for kind, some in by_kind(problems).items():
-        if total := sum(problem.number for problem in some):
-            lines.append(f"{kind}: {total:,} ({'first ' if some[1:] else ''}in {some[0]})")
+    for kind, group in by_kind(problems).items():
+        if total := sum(problem.number for problem in group):
+            lines.append(f"{kind}: {total:,} ({'first ' if group[1:] else ''}in {group[0]})")
         else:
-            lines += map(str, some)
+            lines += map(str, group)
     return lines
 
 
+def training_name(domains: Iterable[str]) -> str:
+    return "training" if "train" in domains else "train"
+
+
 def quick_problems(
-    splits: Mapping[str, Split], classes: list[str], training: bool, overlaps: bool = True
-) -> list[Problem]:
-    """With `training`, the first split is the one that is trained on."""
-    problems = [problem for split in splits.values() for problem in split.problems]
+    train: Split | None, scored: Mapping[str, Split], classes: list[str], overlaps: bool = True
+) -> Iterator[Problem]:
+    """The problems that are worth finding before every run."""
+    splits = ({} if train is None else {training_name(scored): train}) | dict(scored)
+    yield from (problem for split in splits.values() for problem in split.problems)
     for name, split in splits.items():
-        problems += (Problem.remark(name, text) for text in _about(split))
-        if split.sizes is None:  # Its boxes are as written.
+        if others := split.other_classes:
+            kinds = ", ".join(f"{kind} ({count:,})" for kind, count in others.most_common(10))
+            text = f"{others.total():,} boxes of other classes are left out: {kinds}"
+            yield Problem.remark(name, text)
+        if repeats := len(split) - len(np.unique(split.files)):
+            yield Problem.remark(name, f"{repeats:,} images are listed again, and count each time")
+        if not len(split.truth.labels):
+            yield Problem.remark(name, "there are no boxes, so it has no metrics and is in no mean")
+        if split.sizes is None:  # Its boxes were not cleaned.
             boxes = split.truth.boxes.clip(min=0)
             empty = split.truth.images[(boxes[:, 2:] <= boxes[:, :2]).any(1)]
-            files = {index: str(split.path(index)) for index in empty.tolist()}
-            problems += count_by_file("boxes without area, not trained on", files, empty)
-    if training:
-        name, split = next(iter(splits.items()))
-        taught = set(split.truth.labels[~split.truth.difficult].tolist())
-        if untaught := [kind for label, kind in enumerate(classes) if label not in taught]:
-            text = f"there is no box to learn these classes from: {', '.join(untaught)}"
-            problems.append(Problem.remark(name, text))
-    if training and overlaps:
-        trained, scored = split.paths(), dict(list(splits.items())[1:])
-        problems += (
-            Problem(SHARED, image, f"this image of {domain} looks like {trained[index]}")
-            for domain, image, index in _near_duplicates(scored, perceptual_hashes(trained))
-        )
-    return problems
+            yield from _by_image("boxes without area, not trained on", split, empty)
+    if train is None:
+        return
+    present = set(train.truth.labels[~train.truth.difficult].tolist())
+    if absent := ", ".join(name for label, name in enumerate(classes) if label not in present):
+        text = f"there is no box to learn these classes from: {absent}"
+        yield Problem.remark(training_name(scored), text)
+    if overlaps:
+        for domain, image, index in _near_duplicates(scored, perceptual_hashes(train.paths())):
+            yield Problem(SHARED, image, f"this image of {domain} looks like {train.path(index)}")
 
 
-def slow_problems(split: Split) -> list[Problem]:
-    """What only the images themselves show, and what is not worth a wait before each run."""
-    paths, (owners, boxes, labels, _) = np.array(split.paths(), object), split.truth
-    problems, sizes = list[Problem](), split.sizes
+def slow_problems(split: Split) -> Iterator[Problem]:
+    """The problems that only `check` looks for."""
+    paths, (owners, boxes, labels, _), sizes = split.paths(), split.truth, split.sizes
     if sizes is None:
-        measures, problems = measure_all(list(paths))
+        measures, errors = measure_all(paths)
+        yield from errors
         sizes = measures[:, :2]
         limits = np.tile(sizes[owners], 2)
-        # One pixel is no fault: VOC counts from 1, and the benchmark's reader subtracts it.
+        # One pixel is allowed, because VOC counts from 1 and Single-DGOD's reader subtracts it.
         past = ((boxes < -1) | (boxes > limits + 1)).any(1) & limits.all(1)
-        problems += count_by_file("boxes past the image's edge", paths, owners[past])
+        yield from _by_image("boxes past the image's edge", split, owners[past])
     rows = np.column_stack([owners, labels, boxes])
     rows = rows[np.lexsort(rows.T)]
-    again = rows[1:][(rows[1:] == rows[:-1]).all(1), 0].astype(int)
-    problems += count_by_file("boxes that repeat another, kept", paths, again)
-    whole = np.flatnonzero(sizes.all(1))
-    for index in whole[:: max(1, -(-len(whole) // _DECODED))]:
+    repeated = np.sort(rows[1:][(rows[1:] == rows[:-1]).all(1), 0].astype(int))
+    yield from _by_image("boxes that repeat another, kept", split, repeated)
+    readable = np.flatnonzero(sizes.all(1))
+    for index in readable[:: max(1, -(-len(readable) // _MAX_DECODED))]:
         try:
             read_image(Path(paths[index]))
         except UserError as error:
-            problems.append(Problem.error(error))
-    return problems
+            yield Problem.error(error)
 
 
-def _about(split: Split) -> Iterator[str]:
-    if others := split.other_classes:
-        kinds = ", ".join(f"{kind} ({count:,})" for kind, count in others.most_common(10))
-        yield f"{others.total():,} boxes of other classes are left out: {kinds}"
-    if repeats := len(split) - len(np.unique(split.files)):
-        yield f"{repeats:,} images are listed again, and count each time"
-    if not len(split.truth.labels):
-        yield "there are no boxes, so it has no figures and is in no mean"
+def _by_image(kind: str, split: Split, owners: np.ndarray) -> Iterator[Problem]:
+    for index, count in Counter(owners.tolist()).items():
+        yield Problem(kind, str(split.path(index)), number=count)
 
 
 def _near_duplicates(

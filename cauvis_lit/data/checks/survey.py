@@ -1,20 +1,17 @@
-"""All that `check` finds: counts, box sizes and every problem, with no stop at an error."""
+"""Gathers what `check` reports: counts, box sizes and every problem. Errors do not stop it."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from cauvis_lit.data.checks.problems import ERROR, Problem, by_kind
 from cauvis_lit.data.checks.splits import quick_problems, slow_problems, training_name
-from cauvis_lit.data.formats.any_format import NoTraining
+from cauvis_lit.data.formats.any_format import NoTrainingSplit
 from cauvis_lit.data.module import DetectionData
 from cauvis_lit.data.split import Split, Unusable
 from cauvis_lit.errors import UserError
 
-SIZES = {"small": 32**2, "medium": 96**2, "large": np.inf}
-"""COCO's limits of area, in the image's own pixels."""
+SIZES = {"small": 32**2, "medium": 96**2, "large": np.inf}  # COCO's limits of area, in pixels.
 
 
 class Survey(NamedTuple):
@@ -29,20 +26,18 @@ class Survey(NamedTuple):
             root, names, classes = data.opened_root(), data.domain_names(), data.classes
         except UserError as error:
             return cls([], {}, {}, _errors(error))
-        train = training_name(names)
-        readers: dict[str, Callable[[], Split]] = {train: lambda: data.training_split}
-        readers |= {name: partial(data.read_domain, name) for name in names}
-        splits, problems = {}, []
-        for name, read in readers.items():
+        train, splits, problems = training_name(names), {}, []
+        for name in (train, *names):
             try:
-                splits[name] = read()
-            except NoTraining as error:
+                splits[name] = data.training_split if name == train else data.read_domain(name)
+            except NoTrainingSplit as error:
                 problems.append(Problem.remark(root, Problem.error(error).detail))
             except UserError as error:
                 problems += _errors(error)
                 if isinstance(error, Unusable) and error.split:
                     splits[name] = error.split
-        problems += quick_problems(splits, classes, training=train in splits)
+        scored = {name: split for name, split in splits.items() if name != train}
+        problems += quick_problems(splits.get(train), scored, classes)
         problems += (problem for split in splits.values() for problem in slow_problems(split))
         roles = dict.fromkeys(names, "test") | dict.fromkeys(data.unseen_names, "unseen")
         roles |= {train: "training"} | dict.fromkeys(names[:1], "source")
@@ -53,17 +48,18 @@ class Survey(NamedTuple):
         return {
             "usable": all(problem.kind != ERROR for problem in self.problems),
             "classes": self.classes,
-            "splits": {name: self._figures(name) for name in self.splits},
+            "splits": {name: self._counts(name) for name in self.splits},
             "problems": [problem._asdict() for problem in self.problems],
         }
 
-    def _figures(self, name: str) -> dict[str, Any]:
+    def _counts(self, name: str) -> dict[str, Any]:
         split = self.splits[name]
         owners, boxes, labels, difficult = split.truth
         sides = boxes[:, 2:] - boxes[:, :2]
         sizes = np.searchsorted(list(SIZES.values()), sides.prod(1), side="right")
         by_class = np.bincount(labels, minlength=len(self.classes)).tolist()
         shorter = np.percentile(sides.min(1), [0, 50, 100]).tolist() if len(boxes) else [None] * 3
+        shorter = [side and round(side, 1) for side in shorter]
         return {
             "role": self.roles[name],
             "images": len(split),
@@ -74,10 +70,7 @@ class Survey(NamedTuple):
             "classes": dict(zip(self.classes, by_class, strict=True)),
             "other_classes": dict(split.other_classes),
             "sizes": dict(zip(SIZES, np.bincount(sizes, minlength=3).tolist(), strict=True)),
-            "shorter_side": {
-                key: value and round(value, 1)
-                for key, value in zip(("least", "median", "most"), shorter, strict=True)
-            },
+            "shorter_side": dict(zip(("least", "median", "most"), shorter, strict=True)),
         }
 
 

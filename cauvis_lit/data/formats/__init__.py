@@ -1,1 +1,1 @@
-"""One reader for each label format, and detecting which format a folder has."""
+"""One reader for each label format. `exports.py` describes how a folder becomes splits."""

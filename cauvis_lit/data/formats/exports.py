@@ -1,145 +1,141 @@
-"""Reading all that a labelling tool's export holds, whatever its format."""
+"""Reads all the splits of a labelling tool's export, whatever its format.
 
-from collections.abc import Collection, Iterable, Iterator
+1. `Tree` lists the files.
+2. A function in `FORMATS` reads the labels into `RawSplit`s, by the format's own conventions.
+3. `apply_lists` follows other split lists, such as test.txt or splits.json.
+4. Splits without images are dropped, and `clean` fits the boxes of the rest to their images.
+
+`AnyFormat` then chooses train and val among the splits, and holds out val if there is none.
+"""
+
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 from cauvis_lit.data.checks.cleaning import clean
 from cauvis_lit.data.checks.problems import ERROR, Problem, errors_among
 from cauvis_lit.data.class_names import case_sensitive, fold
-from cauvis_lit.data.formats.coco import find_coco
-from cauvis_lit.data.formats.cvat import find_cvat
-from cauvis_lit.data.formats.labelme import find_labelme
-from cauvis_lit.data.formats.labels import Entry, Labels
+from cauvis_lit.data.formats import coco, cvat, labelme, voc, yolo
+from cauvis_lit.data.formats.labels import Entry, Labels, RawSplit
+from cauvis_lit.data.formats.paths import basename, role_of, stem
 from cauvis_lit.data.formats.split_lists import apply_lists
-from cauvis_lit.data.formats.tree import Part, Tree, role_of, stem
-from cauvis_lit.data.formats.voc import find_voc
-from cauvis_lit.data.formats.yolo import find_yolo
+from cauvis_lit.data.formats.tree import Tree
 from cauvis_lit.data.split import Unusable
 from cauvis_lit.errors import UserError
 
 FORMATS = {
-    "coco": find_coco,
-    "voc": find_voc,
-    "yolo": find_yolo,
-    "cvat": find_cvat,
-    "labelme": find_labelme,
+    "coco": coco.read_splits,
+    "voc": voc.read_splits,
+    "yolo": yolo.read_splits,
+    "cvat": cvat.read_splits,
+    "labelme": labelme.read_splits,
 }
-"""Each gives the splits that it finds, and adds the problems that belong to none of them."""
-_ORIGINALS = ("cvat", "labelme")  # Often kept beside the labels that they were converted to.
-_MAIN = ("train", "val", "test")
+"""Each function returns no splits if the folder has no labels in its format."""
+_NATIVE = ("cvat", "labelme")  # These are often kept beside the labels they were converted to.
+_MAIN_ROLES = {"train", "val", "test"}
 _TWICE = " is labelled twice, and differently"
-
-
-class Export(NamedTuple):
-    splits: dict[str, Labels]  # By their names in the export.
-    problems: list[Problem]  # Those of no one split.
 
 
 def read_export(
     root: Path, skipped: Collection[Path], format: str | None, ignore_sizes: bool, skip_broken: bool
-) -> Export:
+) -> tuple[dict[str, Labels], list[Problem]]:
+    """The splits by their names in the export, and the problems that belong to none of them."""
     tree = Tree(root, skipped)
-    kind, parts, problems = _find_format(tree, format)
-    parts = apply_lists(tree, parts, problems)
-    splits, absent, used = dict[str, Labels](), list[Problem](), set[str]()
-    claimed: dict[str, int] = {}
-
-    def homeless(name: str) -> bool:
-        """Whether other splits have a folder of images, and this one has none."""
-        return role_of(name) in {*_MAIN} - tree.roles and any(tree.roles)
-
-    for name, source, items in sorted(parts, key=lambda part: homeless(part.name)):
-        # The names of its absent images, such as frame_0, may be those of another split's.
-        borrowed = set(claimed) if homeless(name) else set()
-        # Other files may well hold another version of the same images' labels.
-        labels = Labels.gather(_once_each(items, claimed if role_of(name) in _MAIN else {}))
-        used.update(labels.images)
-        causes = [error.detail for error in errors_among(labels.problems)]
-        excused = all(
-            cause.startswith("there is no ") or cause.removesuffix(_TWICE) in borrowed
-            for cause in causes
-        )
-        if excused and (borrowed.issuperset(labels.images) if causes else not labels):
-            first = causes[0].replace(_TWICE, " is another split's") if causes else ""
-            why = f"its images are absent ({first})" if first else "it has no images"
-            absent.append(Problem.remark(source, f"{why}, so this split is skipped"))
-            continue
-        if name in splits:
-            raise UserError(
-                f"{source}: another file holds the split {name or 'of this folder'} too"
-            )
-        # By name, so that the order depends on neither the format nor the tool.
-        keys = [(fold(stem(image).rpartition("/")[2]), image) for image in labels.images]
-        labels = labels.take(sorted(range(len(keys)), key=keys.__getitem__))
-        splits[name] = clean(
-            labels, relative=kind == "yolo", ignore_sizes=ignore_sizes, decode=skip_broken
-        )
-    if not splits:
-        advice = "no split has images; were they left out of the export?"
-        raise Unusable([Problem(ERROR, str(root), f"{advice} {absent[0]}")])
-    problems += absent + tree.passed_over
+    format, found = _read_format(tree, format)
+    found = list(_with_images(tree, apply_lists(tree, found)))
+    cased, splits = _cased_names(tree, found), dict[str, Labels]()
+    for raw in found:
+        if raw.name in splits:
+            name = raw.name or "of this folder"
+            raise UserError(f"{raw.source}: another file holds the split {name} too")
+        # Sorting by name makes the order independent of the format and the tool.
+        raw.entries.sort(key=lambda entry: (fold(basename(stem(entry.image))), entry.image))
+        splits[raw.name] = clean(Labels.of(raw, cased), format == "yolo", ignore_sizes, skip_broken)
     if not any(errors_among(labels.problems) for labels in splits.values()):
-        unused = (path for path in map(tree.path, tree.images) if path not in used)
-        problems += (Problem("images in no split's labels, left out", path) for path in unused)
-    # Without ids, only a single letter's case is surely meant.
-    names = {name for labels in splits.values() for name in labels.names}
-    cased = case_sensitive(name for name in names if len(name) == 1)
-    cased = cased.union(*(labels.cased for labels in splits.values()))
-    splits = {name: replace(labels, cased=cased) for name, labels in splits.items()}
-    if merged := ", ".join(sorted(case_sensitive(names) - cased)):
-        text = (
-            f"names that differ only in case are one class, unless data.classes has both: {merged}"
-        )
-        problems.append(Problem.remark(root, text))
-    if skip_broken:
-        splits = {
-            key: replace(x, problems=_pardon(x.problems)) if x else x for key, x in splits.items()
-        }
-    return Export(splits, _pardon(problems) if skip_broken else problems)
+        used = {image for labels in splits.values() for image in labels.images}
+        unused = (image for image in tree.images if tree.path(image) not in used)
+        tree.report("images in no split's labels, left out", *unused)
+    if not skip_broken:
+        return splits, tree.problems
+    splits = {k: replace(x, problems=_skipped(x.problems)) if x else x for k, x in splits.items()}
+    return splits, _skipped(tree.problems)
 
 
-def _find_format(tree: Tree, format: str | None) -> tuple[str, list[Part], list[Problem]]:
-    found: list[tuple[str, list[Part], list[Problem]]] = []
-    for kind in sorted(FORMATS, key=lambda kind: kind != format):
-        if found and kind in _ORIGINALS and found[0][0] not in _ORIGINALS:
-            continue
-        if parts := FORMATS[kind](tree, problems := list[Problem]()):
-            if kind == format:
-                return kind, parts, problems
-            found.append((kind, parts, problems))
+def _read_format(tree: Tree, preferred: str | None) -> tuple[str, list[RawSplit]]:
+    found: dict[str, list[RawSplit]] = {}
+    for format in sorted(FORMATS, key=lambda format: format != preferred):
+        is_converted = format in _NATIVE and found.keys() - _NATIVE
+        if preferred not in found and not is_converted and (splits := FORMATS[format](tree)):
+            found[format] = splits
     if not found:
         raise UserError(
             f"{tree.root}: holds {len(tree.images):,} images, and no labels of them in VOC, COCO, "
             "YOLO, CVAT or LabelMe format"
             + ("; unpack the archive first" if tree.files(".zip", ".tar", ".gz") else "")
         )
-    if found[1:]:
-        both = " and ".join(f"{kind} ({parts[0].source})" for kind, parts, _ in found)
+    if len(found) > 1:
+        both = " and ".join(f"{format} ({splits[0].source})" for format, splits in found.items())
         raise UserError(f"{tree.root}: has labels in {both}; choose with --data.reader.format")
-    return found[0]
+    return found.popitem()
 
 
-def _once_each(
-    items: Iterable[Entry | Problem], claimed: dict[str, int]
-) -> Iterator[Entry | Problem]:
-    """`claimed` keeps a hash of each image's boxes. Two sets of them mean a mistaken image."""
-    seen = set()
-    for item in items:
-        if isinstance(item, Problem):
-            yield item
-            continue
-        boxes = hash(frozenset((name, hard, *corners) for name, hard, corners in item.boxes))
-        if claimed.setdefault(item.image, boxes) != boxes:
-            yield Problem(ERROR, item.source, item.image + _TWICE)
-        elif item.image in seen:
-            yield Problem("images listed again, read once", item.image)
+def _with_images(tree: Tree, splits: list[RawSplit]) -> Iterator[RawSplit]:
+    """The splits whose images were exported too. The others are reported."""
+    # If only other splits have a folder of images, this one's names, such as frame_0, may have
+    # matched their images by mistake. Such a split comes last, so that this can be seen.
+    folderless = _MAIN_ROLES - tree.roles if any(tree.roles) else set()
+    claimed, absent = dict[str, Entry](), list[Problem]()
+    for split in sorted(splits, key=lambda split: role_of(split.name) in folderless):
+        role = role_of(split.name)
+        foreign = set(claimed) if role in folderless else set()
+        # A split of another role may well hold a second version of the same images' labels.
+        _drop_repeats(split, claimed if role in _MAIN_ROLES else {})
+        causes = [error.detail for error in errors_among(split.problems)]
+        if not (causes or split.entries):
+            why = "it has no images"
+        elif (
+            causes
+            and all(entry.image in foreign for entry in split.entries)
+            and all(
+                x.startswith("there is no ") or x.removesuffix(_TWICE) in foreign for x in causes
+            )
+        ):
+            why = f"its images are absent ({causes[0].replace(_TWICE, ' is in another split')})"
         else:
-            seen.add(item.image)
-            yield item
+            yield split
+            continue
+        absent.append(Problem.remark(split.source, f"{why}, so this split is skipped"))
+    if len(absent) == len(splits):
+        advice = "no split has images; were they left out of the export?"
+        raise Unusable([Problem(ERROR, str(tree.root), " ".join([advice, *map(str, absent[:1])]))])
+    tree.problems += absent
 
 
-def _pardon(problems: list[Problem]) -> list[Problem]:
+def _drop_repeats(split: RawSplit, claimed: dict[str, Entry]) -> None:
+    """Keeps each image once. Two different sets of boxes mean that a label found a wrong image."""
+    kept: dict[str, Entry] = {}
+    for entry in split.entries:
+        first = claimed.setdefault(entry.image, entry)
+        if first is not entry and set(first.boxes) != set(entry.boxes):
+            split.problems.append(Problem(ERROR, entry.source, entry.image + _TWICE))
+        elif entry.image in kept:
+            split.problems.append(Problem("images listed again, read once", entry.image))
+        else:
+            kept[entry.image] = entry
+    split.entries = list(kept.values())
+
+
+def _cased_names(tree: Tree, splits: list[RawSplit]) -> frozenset[str]:
+    """Case tells classes apart if the labels declare both spellings, or for single letters."""
+    entries = [entry for split in splits for entry in split.entries]
+    names = {box[0] for entry in entries for box in entry.boxes}
+    cased = case_sensitive(x for x in names if len(x) == 1).union(*{x.cased for x in entries})
+    if merged := ", ".join(sorted(case_sensitive(names) - cased)):
+        rule = "names that differ only in case are one class, unless data.classes has both"
+        tree.remark("", f"{rule}: {merged}")
+    return cased
+
+
+def _skipped(problems: list[Problem]) -> list[Problem]:
     kind = "errors, whose images are left out"
     return [item._replace(kind=kind) if item.kind == ERROR else item for item in problems]

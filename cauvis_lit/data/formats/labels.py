@@ -1,32 +1,30 @@
-"""What every format gives, and how that becomes a split: gathering boxes and matching classes."""
+"""`RawSplit` is what a format reads. `Labels` holds it in arrays, and becomes a `Split`."""
 
 import os
 from array import array
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from cauvis_lit.data.checks.problems import Problem, errors_among
+from cauvis_lit.data.checks.problems import ERROR, Problem, errors_among
 from cauvis_lit.data.class_names import match_classes
-from cauvis_lit.data.formats.parsing import around
+from cauvis_lit.data.formats.shapes import Box
 from cauvis_lit.data.split import Split, Unusable
 from cauvis_lit.errors import UserError
 from cauvis_lit.structures import GroundTruth
 
-Box = tuple[str, bool, Sequence[float]]
-"""A class's name, whether the box is difficult, and its corners as xyxy."""
+ORPHANS = "label files without an image, left out"
+IN_NO_SPLIT = "label files in no split, left out"
+UNLISTED = "unlisted"  # The name of the split that gathers the images which no list names.
 
 
-class Shape(NamedTuple):
-    """What was drawn in a labelling tool, as the box around it."""
-
-    box: Box
-    group: object  # Shapes of one object share it, unless it is None.
-    is_box: bool
+class NotFound(ValueError):
+    """No file has the name that a label or a list gives."""
 
 
 class Entry(NamedTuple):
@@ -35,8 +33,34 @@ class Entry(NamedTuple):
     image: str
     source: str  # The file that holds its boxes.
     boxes: list[Box]
-    stated: tuple[float, float] = (0, 0)  # The width and height in that file, if it has them.
-    cased: frozenset[str] = frozenset()  # `case_sensitive` of the classes that the labels declare.
+    size: tuple[float, float] = (0, 0)  # The width and height that this file states, if any.
+    cased: frozenset[str] = frozenset()  # `case_sensitive` of the classes that it declares.
+
+
+@dataclass
+class RawSplit:
+    """A split as the export holds it, before any cleaning."""
+
+    name: str
+    source: str  # Its list, label file or folder.
+    entries: list[Entry] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
+
+    @contextmanager
+    def reading(self, path: str, if_missing: str = ERROR) -> Iterator[Counter[str]]:
+        """Records the errors of a block as problems of this file, so that reading goes on.
+
+        The block counts what it repairs or leaves out in the counter that it is given.
+        """
+        notes = Counter[str]()
+        try:
+            yield notes
+        except UserError as error:
+            self.problems.append(Problem.error(error))
+        except ValueError as error:
+            kind = if_missing if isinstance(error, NotFound) else ERROR
+            self.problems += (Problem(kind, path, str(cause)) for cause in error.args)
+        self.problems += (Problem(kind, path, number=n) for kind, n in notes.items() if n)
 
 
 @dataclass(frozen=True)
@@ -44,112 +68,68 @@ class Labels:
     """Images with all their boxes, under the data's own class names."""
 
     images: np.ndarray  # [N] paths, as Python strings.
-    sources: np.ndarray  # [N] the same, of their label files.
+    sources: np.ndarray  # [N] paths of their label files.
     sizes: np.ndarray  # [N, 2] as stated, until the images are measured.
-    truth: GroundTruth  # In float64. Its labels count in `names`.
+    truth: GroundTruth  # In float64. Its labels index `names`.
     names: list[str]
     problems: list[Problem]
-    cased: frozenset[str]
+    cased: frozenset[str] = frozenset()  # The folded names whose case tells classes apart.
 
     @classmethod
-    def gather(cls, items: Iterable[Entry | Problem]) -> "Labels":
-        files: list[tuple[str, str]] = []
-        sizes, rows, problems, cased = array("d"), array("d"), [], set[frozenset[str]]()
-        names: dict[str, int] = {}
-        for item in with_errors(items):
-            if isinstance(item, Problem):
-                problems.append(item)
-                continue
-            for name, difficult, corners in item.boxes:
-                label = names.setdefault(name, len(names))
-                rows.extend((len(files), label, difficult, *corners))
-            files.append((item.image, item.source))
-            sizes.extend(item.stated)
-            cased.add(item.cased)
+    def of(cls, raw: RawSplit, cased: frozenset[str] = frozenset()) -> "Labels":
+        rows, names = array("d"), dict[str, int]()
+        for index, entry in enumerate(raw.entries):
+            for name, difficult, corners in entry.boxes:
+                rows.extend((index, names.setdefault(name, len(names)), difficult, *corners))
         table = np.frombuffer(rows).reshape(-1, 7)
-        owners, labels, hard = table[:, :3].T.astype(np.int64, order="C")
-        truth = GroundTruth(owners, table[:, 3:].copy(), labels, hard.astype(bool))
-        images, sources = np.array(files, object).reshape(-1, 2).T
-        stated = np.array(sizes).reshape(-1, 2)
-        return cls(images, sources, stated, truth, list(names), problems, frozenset().union(*cased))
-
-    @classmethod
-    def join(cls, parts: Sequence["Labels"]) -> "Labels":
-        truths, names, start = [], list[str](), 0
-        for part in parts:
-            owners, boxes, labels, difficult = part.truth
-            truths.append((owners + start, boxes, labels + len(names), difficult))
-            names, start = names + part.names, start + len(part)
-        images, sources, sizes = map(
-            np.concatenate, zip(*((p.images, p.sources, p.sizes) for p in parts), strict=True)
-        )
-        truth = GroundTruth(*map(np.concatenate, zip(*truths, strict=True)))
-        problems = [problem for part in parts for problem in part.problems]
-        return cls(images, sources, sizes, truth, names, problems, parts[0].cased)
+        owners, labels, flags = table[:, :3].T.astype(np.int64, order="C")
+        truth = GroundTruth(owners, table[:, 3:].copy(), labels, flags.astype(bool))
+        images, sources = np.array([entry[:2] for entry in raw.entries], object).reshape(-1, 2).T
+        sizes = np.array([entry.size for entry in raw.entries], float).reshape(-1, 2)
+        return cls(images, sources, sizes, truth, list(names), raw.problems, cased)
 
     def __len__(self) -> int:
         return len(self.images)
 
-    def take(self, chosen: np.ndarray | Sequence[int]) -> "Labels":
-        """The images of a mask, or of distinct indices in their order."""
-        indices = np.arange(len(self))[chosen]
-        place = np.full(len(self), -1)
-        place[indices] = np.arange(len(indices))
-        truth = self.truth._replace(images=place[self.truth.images])
-        truth = truth.take(truth.images >= 0)
-        truth = truth.take(np.argsort(truth.images, kind="stable"))
-        images, sources, sizes = self.images[indices], self.sources[indices], self.sizes[indices]
+    def __add__(self, other: "Labels") -> "Labels":
+        owners, boxes, labels, difficult = other.truth
+        added = owners + len(self), boxes, labels + len(self.names), difficult
+        return Labels(
+            np.concatenate([self.images, other.images]),
+            np.concatenate([self.sources, other.sources]),
+            np.concatenate([self.sizes, other.sizes]),
+            GroundTruth(*map(np.concatenate, zip(self.truth, added, strict=True))),
+            self.names + other.names,
+            self.problems + other.problems,
+            self.cased,
+        )
+
+    def take(self, mask: np.ndarray) -> "Labels":
+        truth = self.truth.take(mask[self.truth.images])
+        truth = truth._replace(images=(mask.cumsum(dtype=np.int64) - 1)[truth.images])
+        images, sources, sizes = self.images[mask], self.sources[mask], self.sizes[mask]
         return replace(self, images=images, sources=sources, sizes=sizes, truth=truth)
 
-    def noting(self, *problems: Problem) -> "Labels":
+    def without(self, *others: "Labels | None") -> "Labels":
+        taken = {image for other in others if other for image in other.images}
+        return self.take(np.array([image not in taken for image in self.images], bool))
+
+    def with_problems(self, *problems: Problem) -> "Labels":
         return replace(self, problems=[*self.problems, *problems])
 
     def split(self, classes: Sequence[str], folder: Path | None = None) -> Split:
-        """With the boxes of these classes. By default the folder is the images' common one."""
+        """Keeps the boxes of these classes. By default the folder is the images' common one."""
         labels = np.array(match_classes(self.names, classes, self.cased), np.int64)
-        others = Counter[str]()
-        for index, count in enumerate(np.bincount(self.truth.labels).tolist()):
-            if count and labels[index] < 0:
-                others[self.names[index]] += count
-        truth = self.truth._replace(
-            boxes=self.truth.boxes.astype(np.float32), labels=labels[self.truth.labels]
-        )
-        # Names that are relative to it give a fingerprint that survives a move.
+        labels = labels[self.truth.labels]
+        others = Counter(self.names[index] for index in self.truth.labels[labels < 0])
+        truth = self.truth._replace(boxes=self.truth.boxes.astype(np.float32), labels=labels)
+        # Relative names give a fingerprint that survives a move of the folder.
         prefix = f"{folder}/" if folder else os.path.commonprefix(list(self.images))  # noqa: RUF071
-        start = prefix.rfind("/") + 1
+        start, sizes = prefix.rfind("/") + 1, None if folder else self.sizes
         files = np.array([image[start:] for image in self.images], str)
         split = Split(
-            Path(prefix[:start]),
-            files,
-            truth.take(truth.labels >= 0),
-            others,
-            self.problems,
-            None if folder else self.sizes,
+            Path(prefix[:start]), files, truth.take(labels >= 0), others, self.problems, sizes
         )
         if errors := errors_among(self.problems):
             raise Unusable(errors, split)
         return split
-
-
-def with_errors(items: Iterable[Entry | Problem]) -> Iterator[Entry | Problem]:
-    """A `UserError` from the items ends them, and is one more problem."""
-    try:
-        yield from items
-    except UserError as error:
-        yield Problem.error(error)
-
-
-def boxes_of(shapes: Iterable[Shape]) -> list[Box]:
-    """Outlines of one class and group are parts of one object. A box in the group stands for it."""
-    shapes, boxes = list(shapes), list[Box]()
-    boxed = {(shape.box[0], str(shape.group)) for shape in shapes if shape.is_box}
-    places: dict[tuple[str, str], int] = {}
-    for (name, difficult, corners), group, is_box in shapes:
-        if is_box or group is None:
-            boxes.append((name, difficult, corners))
-        elif (key := (name, str(group))) in places:
-            boxes[places[key]] = name, difficult, around([*boxes[places[key]][2], *corners])
-        elif key not in boxed:
-            places[key] = len(boxes)
-            boxes.append((name, difficult, corners))
-    return boxes

@@ -2,31 +2,23 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
 from functools import cached_property
 from itertools import chain
 from urllib.parse import unquote
 
 from cauvis_lit.data.checks.problems import ERROR, Problem
 from cauvis_lit.data.class_names import fold
-from cauvis_lit.data.formats.parsing import read_opening
-from cauvis_lit.data.formats.tree import (
-    ORPHANS,
-    Missing,
-    Tree,
-    folder_role,
-    parent,
-    place,
-    stem,
-    without_image_suffix,
-)
+from cauvis_lit.data.formats import parsing, paths
+from cauvis_lit.data.formats.labels import ORPHANS, NotFound
+from cauvis_lit.data.formats.paths import folder_role, key_of, parent
+from cauvis_lit.data.formats.tree import MAX_NAMESAKES, Tree
 from cauvis_lit.data.formats.yolo_labels import is_label_file
 from cauvis_lit.data.formats.yolo_names import NAMES_FILE
 
-# Texts elsewhere with the names of images are more often detections.
+# In other folders, text files with the names of images are more often detections than labels.
 _LABEL_FOLDER = re.compile("label|annot|obj_.*_data", re.I)
 _UPLOAD_PREFIX = re.compile(r"^([0-9a-f]{8}(-|__))+")  # Label Studio adds it to a file's name.
-_SHAPES = re.compile(rb'<object\b|"(label|points|bbox)"')  # Not in a file of a camera's settings.
+_SHAPES = re.compile(rb'<object\b|"(label|points|bbox)"')  # A file of camera settings has none.
 
 _Words = tuple[str, ...]
 
@@ -34,86 +26,85 @@ _Words = tuple[str, ...]
 class LabelFiles:
     def __init__(self, tree: Tree) -> None:
         self.tree = tree
-        self.of_image: defaultdict[str, list[str]] = defaultdict(list)
-        self.unpaired: dict[str, ValueError] = {}
-        files = [file for file in tree.files(".txt") if not NAMES_FILE.fullmatch(file)]
-        for file in files:
+        self.of_image = defaultdict[str, list[str]](list)
+        self.unpaired, self._ambiguous = list[str](), list[Problem]()
+        for file in (file for file in tree.files(".txt") if not NAMES_FILE.fullmatch(file)):
             try:
                 image = tree.image_of(file, search=bool(_LABEL_FOLDER.search(parent(file))))
                 self.of_image[image].append(file)
+            except NotFound:
+                self.unpaired.append(file)
             except ValueError as error:
-                self.unpaired[file] = error
-        self._homes = {parent(some[0]) for some in self.of_image.values()}
-        missing = (file for file, error in self.unpaired.items() if isinstance(error, Missing))
-        self._orphans = [file for file in missing if is_label_file(tree.path(file))]
+                self._ambiguous.append(Problem(ERROR, tree.path(file), str(error)))
+        self._folders = self.folders()
+        self._orphans = [file for file in self.unpaired if is_label_file(tree.path(file))]
         if self._orphans:
-            self._pair_respelt()
+            self._pair_by_words()
 
-    def problems(self) -> Iterator[Problem]:
-        for file, error in self.unpaired.items():
-            if not isinstance(error, Missing):
-                yield Problem(ERROR, self.tree.path(file), str(error))
-        yield from (Problem(ORPHANS, self.tree.path(f)) for f in self._orphans if self._is_meant(f))
+    def folders(self) -> set[str]:
+        return {parent(file) for files in self.of_image.values() for file in files}
+
+    def report(self) -> None:
+        self.tree.problems += self._ambiguous
+        self.tree.report(ORPHANS, *filter(self._is_among_labels, self._orphans))
 
     def resembling(self, image: str) -> str | None:
-        """An unused label file that may be this image's, by its name."""
-        whole, parts = self._doubts
-        words, role = _words(image), folder_role(image)
-        files = chain(parts.get(words, ()), *(whole.get(part, ()) for part in _parts(words)))
-        return next((f for f in files if not role or folder_role(f) in (None, role)), None)
+        """An unused label file that may be this image's, judging by its name."""
+        by_name, by_part = self._unused
+        words = _words(image)
+        files = chain(by_part.get(words, ()), *(by_name.get(part, ()) for part in _parts(words)))
+        return next((file for file in files if _may_share_split(image, file)), None)
 
-    def _is_meant(self, file: str) -> bool:
+    def _is_among_labels(self, file: str) -> bool:
         folder = parent(file)
-        return bool(folder in self._homes or _LABEL_FOLDER.search(folder) or folder_role(file))
+        return bool(folder in self._folders or _LABEL_FOLDER.search(folder) or folder_role(file))
 
-    def _pair_respelt(self) -> None:
-        """Pair a label and an image without one whose names have the same words and numbers."""
+    def _pair_by_words(self) -> None:
+        """Pairs an orphan with an unlabelled image whose name has the same words and numbers."""
         tree, by_words = self.tree, defaultdict[_Words, list[str]](list)
         for image in (image for image in tree.images if image not in self.of_image):
             by_words[_words(image)].append(image)
-            by_words["uploaded", *_words(image, _UPLOAD_PREFIX)].append(image)
-        places = {parent(place(image)) for image in tree.images}
-        # Beside a file of class names, labels may be in a folder of any name if no others are.
-        others = tree.files(".txt", ".names", ".yaml", ".yml")
-        anywhere = (
-            not self.of_image
-            and not tree.files(".xml", ".json")
-            and any(NAMES_FILE.fullmatch(file) or file.endswith("ml") for file in others)
-        )
-        for file in self._orphans if anywhere else filter(self._is_meant, self._orphans):
-            home, role = parent(place(file)), folder_role(file)
-            keys = _words(file), _words(file, _UPLOAD_PREFIX), ("uploaded", *_words(file))
-            images = [
-                image
-                for image in next(filter(None, map(by_words.get, keys)), [])[:32]
-                if (parent(place(image)) == home or home not in places)
-                and (not role or folder_role(image) in (None, role))
-            ]
-            if len(images) == 1:
+            by_words["uploaded", *_words(image, without_prefix=True)].append(image)
+        # If a file names classes and there are no other labels, any folder may hold the labels.
+        texts = tree.files(".txt", ".names")
+        has_classes = tree.files(".yaml", ".yml") or any(map(NAMES_FILE.fullmatch, texts))
+        anywhere = has_classes and not self.of_image and not tree.files(".xml", ".json")
+        paired = set()
+        for file in self._orphans if anywhere else filter(self._is_among_labels, self._orphans):
+            folder = parent(key_of(file))
+            keys = _words(file), _words(file, without_prefix=True), ("uploaded", *_words(file))
+            images = next(filter(None, map(by_words.get, keys)), [])[:MAX_NAMESAKES]
+            if folder in tree.folder_keys:
+                images = [image for image in images if parent(key_of(image)) == folder]
+            if len(images := [x for x in images if _may_share_split(file, x)]) == 1:
                 self.of_image[images[0]].append(file)
-                del self.unpaired[file]
-        self._orphans = [file for file in self._orphans if file in self.unpaired]
+                paired.add(file)
+        self._orphans = [file for file in self._orphans if file not in paired]
 
     @cached_property
-    def _doubts(self) -> tuple[dict[_Words, list[str]], dict[_Words, list[str]]]:
-        """Orphans by their words and by parts of them, with the other formats' label files."""
-        whole, parts = defaultdict[_Words, list[str]](list), defaultdict[_Words, list[str]](list)
+    def _unused(self) -> tuple[dict[_Words, list[str]], ...]:
+        """Orphans and other formats' label files, by their names and by parts of their names."""
+        by_name, by_part = (defaultdict[_Words, list[str]](list) for _ in range(2))
         for file in self._orphans:
-            whole[_words(file)].append(file)
-            whole[_numbers(_words(file))].append(file)
-            for part in _parts(_words(file)):
-                parts[part].append(file)
-        for file in filter(self.tree.has_image, self.tree.files(".xml", ".json")):
-            if _SHAPES.search(read_opening(self.tree.path(file), 2**14)):
-                parts[_words(file)].append(file)
-        return whole, parts
+            by_name[words := _words(file)].append(file)
+            by_name[_numbers(words)].append(file)
+            for part in _parts(words):
+                by_part[part].append(file)
+        for file in filter(self.tree.paired_with, self.tree.files(".xml", ".json")):
+            if _SHAPES.search(parsing.read_head(self.tree.path(file), 2**14)):
+                by_part[_words(file)].append(file)
+        return by_name, by_part
 
 
-def _words(file: str, prefix: re.Pattern[str] | None = None) -> _Words:
+def _may_share_split(file: str, other: str) -> bool:
+    return not folder_role(file) or folder_role(other) in (None, folder_role(file))
+
+
+def _words(file: str, without_prefix: bool = False) -> _Words:
     """The words and numbers of a file's name, without separators and leading zeros."""
-    name = fold(unquote(stem(file[len(parent(file)) :]))).strip()
-    name = without_image_suffix(name.removesuffix(".txt"))
-    words = re.findall(r"\d+|[^\W\d_]+", prefix.sub("", name) if prefix else name)
+    name = fold(unquote(paths.basename(paths.stem(file)))).strip()
+    name = paths.without_image_suffix(name.removesuffix(".txt"))
+    words = re.findall(r"\d+|[^\W\d_]+", _UPLOAD_PREFIX.sub("", name) if without_prefix else name)
     return tuple(word.lstrip("0") or "0" for word in words)
 
 
@@ -122,6 +113,6 @@ def _numbers(words: _Words) -> _Words:
 
 
 def _parts(words: _Words) -> list[_Words]:
-    """Its beginnings and endings, and its numbers alone."""
+    """A name's beginnings and endings, and its numbers alone."""
     cuts = range(len(words))
     return [*(words[n:] for n in cuts), *(words[:n] for n in cuts[1:]), _numbers(words)]

@@ -240,7 +240,7 @@ LINE = "0 0.390625 0.552083 0.468750 0.645833"
             BOX,
             "<bndbox><xmin>9.5</xmin><ymin>11.5</ymin><xmax>40.5</xmax><ymax>41.5</ymax></bndbox>"
             + TURN,
-            "turned",
+            "rotated",
         ),
         ("coco", JSON, '"bbox": [10, 11, 30, 31]', f'"segmentation": [{POINTS}]', "polygons"),
         (
@@ -248,7 +248,7 @@ LINE = "0 0.390625 0.552083 0.468750 0.645833"
             JSON,
             "[10, 11, 30, 31]",
             '[9.5, 11.5, 31, 30], "attributes": {"rotation": 90}',
-            "turned",
+            "rotated",
         ),
         ("coco", JSON, '"image_id": 0', '"image_id": "0"', ""),
         ("coco", JSON, '"e.jpg"', '"/data/local-files/?d=%65.jpg"', ""),
@@ -332,7 +332,7 @@ def test_yolo_without_names_or_a_label_file():
     for file in ("d/data.yaml", "d/train/labels/c.txt"):
         Path(file).unlink()
     assert (load().classes, len(load().training_split)) == (["0", "1"], 4)
-    assert "so their numbers do" in said()
+    assert "so classes are numbers" in said()
     assert "taken to have no objects: 1" in said()
 
 
@@ -371,7 +371,7 @@ def test_voc_finds_a_renamed_file_and_counts_what_it_leaves_out():
         ("coco", JSON, '"f.jpg"', '"e.jpg"', "labelled twice, and differently"),
         ("coco", JSON, '"file_name"', '"name"', 'entry 1 of "images" has no "file_name"'),
         ("yolo", TXT, "0 0.39", "3 0.39", "line 1: data.yaml has no class 3"),
-        ("yolo", TXT, "0 0.39", "dog 0.39", "'dog' is not a class's number"),
+        ("yolo", TXT, "0 0.39", "dog 0.39", "'dog' is not a class id"),
         ("voc", XML, ">40<", ">1,040<", "<xmax> is '1,040', not a number"),
         ("yolo", TXT, LINE, "0 25 26 30 31", "is it in pixels?"),
         ("yolo", TXT, " 0.645833", "", "4 numbers, where a box has 5"),
@@ -468,7 +468,7 @@ def test_our_own_outputs_are_no_data(suffix):
     put("d/run/.lock", "")
     put("d/run/compiled/x.json", '{"images": []}')
     assert read() == before
-    assert "our own pictures, left out: 6" in said()
+    assert "pictures that cauvis-lit wrote, left out: 6" in said()
 
 
 def test_a_picture_of_ours_among_the_images_is_no_background():

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from cauvis_lit.data import SingleDGOD
-from cauvis_lit.data.formats.voc import read_voc
+from cauvis_lit.data.formats.benchmarks import read_voc
 from cauvis_lit.errors import UserError
 from tests.helpers import annotation
 

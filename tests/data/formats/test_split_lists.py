@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 
@@ -102,6 +103,65 @@ def test_listed_test_images_leave_a_val_that_repeats_train():
     put("d/autosplit_test.txt", "g h.jpg\np7.jpg")
     train, val, test = read().values()
     assert (len(train) + len(val), test) == (6, TEST)
+
+
+def write_lists(folder, **lists):
+    for file, labels in lists.items():
+        put(f"{folder}/{file}", "".join(f"data/JPEGImages/{name}.jpg\n" for name in labels))
+
+
+@pytest.mark.parametrize(("file", "start"), [("obj.data", "data/"), ("cfg/my.data", "C:\\x\\")])
+def test_lists_that_only_darknets_data_file_names(file, start):
+    WRITERS["yolo"]()
+    write_lists("d", **{"a.txt": TRAIN, "b.list": VAL, "test.txt": TEST, "train.txt": ALL})
+    text = f"\ufefftrain= {start}a.txt\r\n#valid = a.txt\r\nvalid  = {start}b.list\r\neval = coco"
+    put(f"d/{file}", text)
+    assert read() == SPLITS
+
+
+def test_a_test_list_that_darknet_validates_on_is_still_the_test_split():
+    WRITERS["yolo"]()
+    write_lists("d", **{"train.txt": TRAIN | VAL, "test.txt": TEST})
+    put("d/obj.data", "train = data/train.txt\nvalid = data/test.txt")
+    train, val, test = read().values()
+    assert (train | val, test) == (TRAIN | VAL, TEST)
+
+
+def inline(labels, form="JPEGImages/{}.jpg"):
+    return json.dumps(list(map(form.format, labels)))
+
+
+@pytest.mark.parametrize(
+    ("kind", "file", "text"),
+    [
+        ("yolo", "data", "\n".join(f"{name}: {inline(x)}" for name, x in SPLITS.items())),
+        ("voc", "data", "\n".join(f"{name}: {inline(x)}" for name, x in SPLITS.items())),
+        ("yolo", "data", f"train: JPEGImages\nval: {inline(VAL, '{}')}\ntest: {inline(TEST)}"),
+        ("yolo", "data", f"train: [JPEGImages]\nval: [b.lst]\ntest: {inline(TEST, '/x/{}.jpg')}"),
+        ("yolo", "cfg/pets", "path: ..\ntrain: a.txt\nval: b.lst\ntest: [c, JPEGImages/p7.jpg]"),
+    ],
+    ids=range(5),
+)
+def test_splits_that_are_listed_within_a_yaml_file(kind, file, text):
+    WRITERS[kind]()
+    Path("d/classes.txt").unlink(missing_ok=True)
+    write_lists("d", **{"a.txt": TRAIN, "b.lst": VAL, "c": ["g h"]})
+    put(f"d/{file}.yaml", f"{text}\nnames: [dog, cat, train]")
+    assert read() == SPLITS
+
+
+def test_an_absent_image_in_a_yaml_files_list_is_an_error():
+    WRITERS["yolo"]()
+    put("d/data.yaml", "train: JPEGImages\nval: [e.jpg, x.jpg]\nnames: [dog, cat]")
+    with pytest.raises(UserError, match=r"data\.yaml: there is no image 'x\.jpg'"):
+        read()
+
+
+def test_a_test_folder_within_the_training_folder_is_not_trained_on():
+    for folder, labels in {"": TRAIN, "/x": VAL, "/y": TEST}.items():
+        yolo(f"d/images{folder}", f"d/labels{folder}", labels)
+    put("d/data.yaml", "train: images\nval: images/x\ntest: [images/y]\nnames: [dog, cat]")
+    assert read() == SPLITS
 
 
 @pytest.mark.parametrize(

@@ -146,3 +146,48 @@ def test_commas_separate_numbers_that_have_points():
     export("yolo", "d")
     put("d/valid/labels/e.txt", "0 0.25,0.25 0.5,0.25 0.5,0.5 0.25,0.5")
     assert read()["val"]["e"] == [("dog", 16, 12, 32, 24)]
+
+
+def with_class_file(text, ids):
+    """The class name that each of these ids gets."""
+    labels = {f"p{id}": [(id, 1, 1, 9, 9)] for id in ids}
+    yolo("d/images", "d/labels", labels | {"background": []}, names=range(99))
+    put("d/classes.txt", text)
+    found = everything()
+    return {id: found[f"p{id}"][0][0] for id in ids}
+
+
+@pytest.mark.parametrize(
+    ("text", "names"),
+    [
+        ("cat\n\ndog\nfox", {0: "cat", 1: "dog", 2: "fox"}),
+        ("cat\n\ndog\nfox", {0: "cat", 2: "dog", 3: "fox"}),
+        ("\r\n# my pets\r\ncat\r\r\ndog\r\n\r\n", {0: "cat", 1: "dog"}),
+        ("names:\ncat\ndog", {0: "cat"}),
+        ("1 dog\n0 cat", {0: "cat", 1: "dog"}),
+        ("0: cat\n\n2: 'big dog'\n3: fox", {0: "cat", 2: "big dog"}),
+        ("id,name\n1,cat\n2,dog", {1: "cat", 2: "dog"}),
+        ("1,cat\n2,dog", {0: "cat", 1: "dog"}),
+        ("dog\t1\ncat\t0", {0: "cat", 1: "dog"}),
+        ("1 euro\n2 euro\n5 euro", {1: "2 euro", 2: "5 euro"}),
+        ("grade 1\ngrade 0", {0: "grade 1", 1: "grade 0"}),
+        ("Boeing 737\nAirbus 320", {0: "Boeing 737", 1: "Airbus 320"}),
+        ("label\n#\n7", {0: "label", 1: "#", 2: "7"}),
+    ],
+)
+def test_blank_lines_and_ids_in_a_class_file(text, names):
+    assert with_class_file(text, list(names)) == names
+
+
+@pytest.mark.parametrize(
+    ("text", "ids"),
+    [("cat\n\ndog\nfox", [0, 2]), ("cat\n\ndog", [0, 1, 2]), ("1 cat\n2 dog", [1])],
+)
+def test_an_ambiguous_class_file_is_refused(text, ids):
+    with pytest.raises(UserError, match=r"classes\.txt: its blank lines, .* leave unclear"):
+        with_class_file(text, ids)
+
+
+def test_label_studios_notes_decide_for_names_that_begin_with_numbers():
+    notes({"2 dog": 0, "1 cat": 1})
+    assert with_class_file("1 cat\n2 dog", [0, 1]) == {0: "2 dog", 1: "1 cat"}

@@ -183,6 +183,7 @@ class AnyFormat(Reader):
         elif len(train) > 1:
             held = hold_out(train, self.val_share, self.seed, self.seen)
             how = f"by seed {self.seed}"
+            how += " and by what the checkpoint was trained on" if len(self.seen.trained) else ""
         elif errors := errors_among(train.problems):
             raise Unusable(errors)
         else:

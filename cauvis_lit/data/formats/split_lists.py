@@ -173,6 +173,8 @@ def _find_lists(tree: Tree) -> Iterator[_List]:
         ):
             # Which flag in a train_test_split.txt means which split is not known.
             yield "" if re.search("train.*test", name) else parent(file) + name, file, lines
+        elif lines[1:] and _SPLIT_COLUMN.search(lines[0]) and _names_images(tree, file, lines[1:]):
+            yield "", file, lines
 
 
 def _lists_in_table(tree: Tree, file: str, name: str, lines: list[str]) -> list[_List]:

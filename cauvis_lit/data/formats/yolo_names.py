@@ -18,11 +18,13 @@ NAMES_FILE = re.compile(r"(.*/)?(_?classes\.txt|[^/]*\.names|_darknet\.labels)",
 _USUAL_YAML = re.compile(r"(.*/)?data(set)?\.ya?ml", re.I)
 _FIELD = r"\W*(class|label|category|name|id|index)[a-z_]*"
 # Blank lines, comments, and titles such as "names:" or "id,name".
-_NO_CLASS = re.compile(rf"|#\s.*|\w+:|{_FIELD}\s*[,;\t]{_FIELD}|(id|index) {_FIELD}", re.I)
-_SIGN = r"(?P<sign>\s*[:,;=|\t]\s*|\s+-\s+|[.)]\s+)"
-_ID_AND_NAME = (
-    re.compile(rf"(?P<id>\d+)(?:{_SIGN}|\s+)(?P<name>.+)"),
-    re.compile(rf"(?P<name>.+?)(?:{_SIGN}|\s+)(?P<id>\d+)"),
+_NO_CLASS = re.compile(rf"|#\s.*|\w+:|{_FIELD}\W*[,;\t]{_FIELD}\W*|(id|index) {_FIELD}", re.I)
+_SIGN = r"""(?:(?P<sign>["']?\s*[:,;=|\t]\s*|\s+-\s+|[.)]\s+)|\s+)"""
+_ID_FIRST = re.compile(rf"""[,;"']*(?P<id>\d+)(\.0)?{_SIGN}(?P<name>.*\w.*)""")
+_ID_LAST = re.compile(rf"""(?P<name>.+?){_SIGN}["']?(?P<id>\d+)[,;"']*""")
+_UNCLEAR = (
+    "its blank lines, titles or numbers leave unclear which class each id means. "
+    "Write only a line such as '0: cat' for each class, with ids that count from 0."
 )
 
 
@@ -44,10 +46,7 @@ class ClassFile:
         """Chooses the reading that has a name for each id which the labels use."""
         readings = [x for x in (self.names, self.alternative) if x and used <= x.keys()]
         if not readings or any(readings[0][id] != readings[-1][id] for id in used):
-            raise UserError(
-                f"{path}: its blank lines, comments or numbers leave unclear which class each id "
-                "means. Write a line such as '0: cat' for each class, with ids that count from 0."
-            )
+            raise UserError(f"{path}: {_UNCLEAR}")
         self.names = readings[0]
 
 
@@ -124,17 +123,20 @@ def _read_text(file: str, path: str) -> ClassFile:
     by_line = {id: line for id, line in enumerate(lines) if not _NO_CLASS.fullmatch(line)}
     if not (rows := list(by_line.values())):
         raise UserError(f"{path}: it names no classes")
-    for pattern in _ID_AND_NAME:
+    for pattern in (_ID_FIRST, _ID_LAST):
         matches = [match for row in rows if (match := pattern.fullmatch(row))]
-        stated = {int(match["id"]): match["name"].strip("\"'") for match in matches}
-        # In "30 mph" and "50 mph", the numbers are part of the names.
-        are_ids = len(set(stated.values())) == len(rows) or all(x["sign"] for x in matches)
-        if len(stated) == len(rows) and are_ids:
-            if 0 in stated:
-                return ClassFile(file, stated, rows=rows)
+        stated = {int(match["id"]): match["name"].strip(" ,;\"'") for match in matches}
+        has_signs = all(match["sign"] for match in matches)
+        if not has_signs and len(set(stated.values())) < len(matches):
+            continue  # In "30 mph" and "50 mph", the numbers are part of the names.
+        if len(stated) == len(rows) and 0 in stated:
+            return ClassFile(file, stated, rows=rows)
+        if len(stated) == len(rows):
             counts_lines = list(stated) == list(range(1, len(rows) + 1))
             in_order = dict(enumerate(stated.values() if counts_lines else rows))
             return ClassFile(file, in_order, stated, rows=rows)
+        if {0, 1} <= stated.keys() and (has_signs or pattern is _ID_FIRST):
+            raise UserError(f"{path}: {_UNCLEAR}")
     # Whether a line without a class takes up an id depends on the tool that wrote the labels.
     return ClassFile(file, dict(enumerate(rows)), by_line if max(by_line) >= len(rows) else None)
 

@@ -74,7 +74,7 @@ class DeclaredSplits:
         """The list and the split's name, for each line such as `valid = data/b.txt`."""
         for file in self.tree.files(".data"):
             text = parsing.read_head(self.tree.path(file), 2**14).decode("utf-8-sig", "ignore")
-            for key, value in _DARKNET_SETTING.findall(text):
+            for key, value in _DARKNET_SETTING.findall(text.replace("\r", "\n")):
                 ends = paths.endings(fold(_join("", value))) if role_of(key) else []
                 places = (fold(folder) + end for end in ends for folder in ancestors(file))
                 if listing := next(filter(None, map(self._lists.get, places)), None):

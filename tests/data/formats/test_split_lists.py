@@ -114,7 +114,7 @@ def write_lists(folder, **lists):
 def test_lists_that_only_darknets_data_file_names(file, start):
     WRITERS["yolo"]()
     write_lists("d", **{"a.txt": TRAIN, "b.list": VAL, "test.txt": TEST, "train.txt": ALL})
-    text = f"\ufefftrain= {start}a.txt\r\n#valid = a.txt\r\nvalid  = {start}b.list\r\neval = coco"
+    text = f"\ufefftrain= {start}a.txt\r#valid = a.txt\rvalid  = {start}b.list\r\neval = coco"
     put(f"d/{file}", text)
     assert read() == SPLITS
 
@@ -175,6 +175,7 @@ def test_a_test_folder_within_the_training_folder_is_not_trained_on():
         ("test.txt", "e.jpg\nx.jpg", "there is no image 'x.jpg'"),
         ("splits.csv", "b,train\nc,train\ne,test\nf,tset", "'f,tset' is not understood"),
         ("test.txt", "1,2,3,4,5", "not understood"),
+        ("metadata.csv", "image,split\nb.jpg,0\nc.jpg,0\ne.jpg,1", "'e.jpg,1' is not understood"),
         ("splits.xlsx", "", "is no text"),
         ("test.txt", "e f", "could name"),
         ("test.txt", "e".encode("utf-16"), "not UTF-8"),

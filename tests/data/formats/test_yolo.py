@@ -167,6 +167,7 @@ def with_class_file(text, ids):
         ("1 dog\n0 cat", {0: "cat", 1: "dog"}),
         ("0: cat\n\n2: 'big dog'\n3: fox", {0: "cat", 2: "big dog"}),
         ("id,name\n1,cat\n2,dog", {1: "cat", 2: "dog"}),
+        ('"id","name",\n"1","cat",\n"0","dog",', {0: "dog", 1: "cat"}),
         ("1,cat\n2,dog", {0: "cat", 1: "dog"}),
         ("dog\t1\ncat\t0", {0: "cat", 1: "dog"}),
         ("1 euro\n2 euro\n5 euro", {1: "2 euro", 2: "5 euro"}),
@@ -181,7 +182,13 @@ def test_blank_lines_and_ids_in_a_class_file(text, names):
 
 @pytest.mark.parametrize(
     ("text", "ids"),
-    [("cat\n\ndog\nfox", [0, 2]), ("cat\n\ndog", [0, 1, 2]), ("1 cat\n2 dog", [1])],
+    [
+        ("My pets\n0 cat\n1 dog", [0]),
+        ("0,cat\n1,dog\n1,fox", [0]),
+        ("cat\n\ndog\nfox", [0, 2]),
+        ("cat\n\ndog", [0, 1, 2]),
+        ("1 cat\n2 dog", [1]),
+    ],
 )
 def test_an_ambiguous_class_file_is_refused(text, ids):
     with pytest.raises(UserError, match=r"classes\.txt: its blank lines, .* leave unclear"):

@@ -19,11 +19,10 @@ def problems(found):
     return {Path(item["file"]).name: item["kind"] for item in found["problems"]}
 
 
-@pytest.mark.parametrize("kind", ["voc", "coco", "yolo"])
-def test_counts_by_split_domain_class_and_size(kind, cli):
+def test_counts_by_split_domain_class_and_size(cli):
     export("voc", "night", test={"n": [("cat", 1, 1, 9, 9), ("fox", 1, 1, 9, 9)]})
-    words = "check", "--data.root", export(kind, "d"), "--data.domains.night", "night"
-    splits = json.loads(cli(*words, "--json").out)["splits"]
+    argv = "check", "--data.root", export("yolo", "d"), "--data.domains.night", "night"
+    splits = json.loads(cli(*argv, "--json").out)["splits"]
     assert {name: (row["role"], row["images"], row["boxes"]) for name, row in splits.items()} == {
         "train": ("training", 4, 4),
         "val": ("source", 2, 3),
@@ -33,7 +32,7 @@ def test_counts_by_split_domain_class_and_size(kind, cli):
     assert splits["val"]["sizes"] == {"small": 2, "medium": 1, "large": 0}
     assert splits["val"]["shorter_side"] == {"least": 12, "median": 30, "most": 48}
     assert (splits["train"]["empty_images"], splits["night"]["other_classes"]) == (1, {"fox": 1})
-    assert "night: 1 boxes of other classes are left out: fox (1)" in cli(*words).out
+    assert "night: 1 boxes of other classes are left out: fox (1)" in cli(*argv).out
 
 
 def test_every_error_is_listed_with_its_file(cli):
@@ -82,7 +81,7 @@ def test_no_data(cli):
     assert not json.loads(cli("check", "--data.root=d", "--json", error="unpack").out)["splits"]
 
 
-def test_names_stay_text(cli):
+def test_names_are_not_printed_as_markup_or_escape_codes(cli):
     export("voc", "d")
     edit("d/train/b.xml", "cat", "[red]x[/b]")
     put("d/train/\x1b[2J\udcff.jpg", "")

@@ -78,7 +78,7 @@ def test_a_white_is_zero_tiff_is_inverted(kind, black, white):
     assert np.corrcoef(read_image(Path("a.tif"))[..., 0].ravel(), grey.ravel())[0, 1] > 0.999
 
 
-def test_colours_that_are_stored_times_their_alpha_are_not_darker():
+def test_colours_that_are_premultiplied_by_alpha_are_not_darker():
     stored = np.dstack([PIXELS // 2, np.full((40, 60), 128, np.uint8)])
     tifffile.imwrite("a.tif", stored, extrasamples=["assocalpha"])
     assert np.abs(read_image(Path("a.tif")) - np.int16(PIXELS)).max() <= 2

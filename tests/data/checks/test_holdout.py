@@ -5,7 +5,7 @@ import cv2
 import numpy as np
 import pytest
 
-from cauvis_lit.data.checks import duplicates as near_duplicates
+from cauvis_lit.data.checks import duplicates
 from cauvis_lit.data.checks.duplicates import nearest
 from cauvis_lit.data.checks.splits import SHARED, remarks
 from tests.data.exports import load, put, read
@@ -112,10 +112,10 @@ def test_the_search_compares_few_pairs_and_finds_the_near_ones(monkeypatch):
     random, sizes = np.random.default_rng(0), []
     known = random.integers(256, size=(4000, 32), dtype=np.uint8)
     changed = known ^ np.packbits(random.random((4000, 256)) < 0.08, axis=1)
-    compare = near_duplicates._similarity
-    monkeypatch.setattr(near_duplicates, "_BLOCK", 32)
+    compare = duplicates._similarity
+    monkeypatch.setattr(duplicates, "_BLOCK", 32)
     monkeypatch.setattr(
-        near_duplicates, "_similarity", lambda a, b: sizes.append(len(a) * len(b)) or compare(a, b)
+        duplicates, "_similarity", lambda a, b: sizes.append(len(a) * len(b)) or compare(a, b)
     )
     assert (nearest(changed, known)[0] == np.arange(4000)).mean() > 0.98
     assert sum(sizes) < 4000**2 / 5

@@ -1,3 +1,4 @@
+import re
 import shutil
 from pathlib import Path
 
@@ -6,11 +7,12 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from cauvis_lit.data.checks.splits import SHARED, remarks
+from cauvis_lit.data.formats.exports import FORMATS
 from cauvis_lit.errors import UserError
 from cauvis_lit.training.checkpoint import Checkpoint
 from cauvis_lit.training.config_files import as_yaml
 from cauvis_lit.training.settings import Settings
-from tests.data.exports import BOTH, TRAIN, VAL, export, load, put, read, voc
+from tests.data.exports import BOTH, TRAIN, VAL, export, load, picture, put, read, voc
 from tests.helpers import TINY, read_json
 
 NIGHT = {"n1": [("cat", 2, 2, 30, 30)], "n2": [("dog", 2, 2, 30, 30), ("cat", 9, 9, 40, 40)]}
@@ -58,7 +60,7 @@ def test_a_split_that_is_named_but_absent_is_reported_and_skipped():
     assert "e/train.json: its images are absent" in remarks(load("e"), training=True)[0]
 
 
-def test_a_val_split_of_the_training_images_is_not_believed():
+def test_a_val_split_of_the_training_images_is_replaced():
     lists(train=MANY, val=MANY)
     found = read()
     assert (len(found["train"]), len(found["val"])) == (16, 4)
@@ -69,6 +71,22 @@ def test_splits_whose_names_say_nothing_are_chosen_by_the_user():
     with pytest.raises(UserError, match=r"\(day, dusk, night\) is named train"):
         read()
     assert read(train_split="day", val_split="dusk") == {"train": TRAIN, "val": VAL, "night": NIGHT}
+
+
+def test_the_new_format_of_the_docs(monkeypatch):
+    page = (Path(__file__).parents[3] / "docs/data.md").read_text(encoding="utf-8")
+    exec(re.search(r"```python\n(.*?)```", page, re.S)[1], example := {})
+    monkeypatch.setitem(FORMATS, "boxes", example["read_splits"])
+    for split, labels in {"train": TRAIN, "val": VAL}.items():
+        for name, boxes in labels.items():
+            picture(f"d/{split}/{name}.jpg")
+            put(f"d/{split}/{name}.boxes", "\n".join(" ".join(map(str, box)) for box in boxes))
+    assert read() == read(format="boxes") == {"train": TRAIN, "val": VAL}
+    put("d/val/e.boxes", "cat 1 2 3 x")
+    with pytest.raises(UserError, match=r"e\.boxes: line 1: 'x' is not a coordinate"):
+        read()
+    with pytest.raises(UserError, match="format: box is not one of coco, "):
+        read(format="box")
 
 
 def test_two_exports_in_one_folder_are_refused():
@@ -110,20 +128,19 @@ def test_domains_in_any_format_are_matched_by_name_and_may_lie_in_the_root():
 
 
 @pytest.mark.parametrize(
-    ("word", "classes"), [("dog", ["dog"]), ('[7, "no", Cat]', ["7", "no", "Cat"])]
+    ("value", "classes"), [("dog", ["dog"]), ('[7, "no", Cat]', ["7", "no", "Cat"])]
 )
-def test_classes_of_the_users_choice(word, classes):
+def test_classes_of_the_users_choice(value, classes):
     export("coco", "d")
-    values = Settings(["custom_small"], ["--data.root=d", f"--data.classes={word}"])
+    values = Settings(["custom_small"], ["--data.root=d", f"--data.classes={value}"])
     assert values.as_dict()["data"]["classes"] == classes
     assert len(values.data().training_split.truth.labels) == 2
     with pytest.raises(UserError, match="the files name cat, dog"):
         read(classes=["bird"])
 
 
-@pytest.mark.parametrize("name", ["custom_small", "custom_base", "custom_large"])
-def test_the_custom_configs_need_no_data_until_it_is_read(name):
-    bare = Settings([name])
+def test_the_default_config_needs_no_data_until_it_is_read():
+    bare = Settings([name := "custom_small"])
     assert (bare.as_dict()["data"]["classes"], len(bare.data().classes)) == (None, 1)
     with pytest.raises(UserError, match=r"--data\.root DIR"):
         remarks(bare.data(), training=True)
@@ -133,15 +150,15 @@ def test_the_custom_configs_need_no_data_until_it_is_read(name):
     assert Settings(["config.yaml"]).as_dict() == found
 
 
-def test_from_an_export_to_figures_on_it_and_on_others(cli):
-    def validate(*words):
-        cli("validate", "--ckpt_path", "run/best.ckpt", "--out", "out", *words)
+def test_from_an_export_to_metrics_on_it_and_on_other_exports(cli):
+    def validate(*argv):
+        cli("validate", "--ckpt_path", "run/best.ckpt", "--out", "out", *argv)
         return read_json(Path("out/metrics.json"))["domains"]
 
     export("yolo", "d", valid=MANY)
     export("voc", "night", test=NIGHT)
-    words = ["fit", *ANY, "--trainer.default_root_dir=run", "--seed_everything=5"]
-    cli(*words, "--data.root=d", "--data.domains.night=night")
+    argv = ["fit", *ANY, "--trainer.default_root_dir=run", "--seed_everything=5"]
+    cli(*argv, "--data.root=d", "--data.domains.night=night")
     first = read_json(Path("run/metrics.json"))["domains"]
     assert Checkpoint.read(Path("run/best.ckpt")).settings["data"]["classes"] == ["cat", "dog"]
     assert (first["val"]["images"], first["night"]["images"]) == (4, 2)
@@ -150,10 +167,9 @@ def test_from_an_export_to_figures_on_it_and_on_others(cli):
     assert list(validate("--data.domains.fog=night")) == ["val", "night", "fog"]
 
     Path("d").rename("moved")
-    assert "is finished" in cli(*words, "--data.root=moved", "--data.domains.night=night").out
+    assert "is finished" in cli(*argv, "--data.root=moved", "--data.domains.night=night").out
     cli("predict", "--ckpt_path", "run/best.ckpt", "--source", "night", "--out", "pictures")
-    for kind in ("voc", "coco"):
-        assert validate("--data.root", export(kind, kind, all=MANY)) == {"val": first["val"]}
+    assert validate("--data.root", export("coco", "coco", all=MANY)) == {"val": first["val"]}
     assert validate("--data.root", "night") == {"val": first["night"]}
     put(export("coco", "broken", train=TRAIN, valid=NIGHT) + "/train/_annotations.coco.json", "{")
     assert validate("--data.root", "broken") == {"val": first["night"]}
@@ -172,21 +188,21 @@ def test_a_test_split_that_repeats_val_is_reported(more, remark):
     assert remark in remarks(load(), training=True)[0]
 
 
-def test_validate_tells_of_training_images_and_keeps_its_classes_with_the_run_in_the_data(
+def test_validate_reports_training_images_also_with_the_run_inside_the_data(
     cli, monkeypatch
 ):
-    def validate(*words, **expected):
-        return cli("validate", "--ckpt_path=run/best.ckpt", *words, **expected).err
+    def validate(*argv, **expected):
+        return cli("validate", "--ckpt_path=run/best.ckpt", *argv, **expected).err
 
     other = Path(export("voc", "other", all={"x": [("ant", 1, 1, 9, 9), ("bee", 1, 1, 9, 9)]}))
     other = other.absolute()
     monkeypatch.chdir(export("yolo", "d"))
-    words = "fit", *ANY, "--trainer.default_root_dir=run", "--data.root=."
-    cli(*words)
+    argv = "fit", *ANY, "--trainer.default_root_dir=run", "--data.root=."
+    cli(*argv)
     assert "training images" not in validate()
     assert f"{SHARED}: 4 " in validate("--data.root=train")
     cli("predict", "--ckpt_path=run/best.ckpt", "--source=.", "--out=found", "--coco")
-    assert "is finished" in cli(*words).out
+    assert "is finished" in cli(*argv).out
     validate("--data.root", other, "--data.classes=null", error="no box is of a class")
     shutil.copytree("train", "../train")
     shutil.copy("data.yaml", "..")

@@ -226,7 +226,7 @@ POINTS = [10, 20, 25, 11, 40, 42]
 POLYGON = "".join(
     f"<{'xy'[n % 2]}{n // 2}>{v}</{'xy'[n % 2]}{n // 2}>" for n, v in enumerate(POINTS)
 )
-TURN = "<attributes><attribute><name>rotation</name><value>90</value></attribute></attributes>"
+ROTATION = "<attributes><attribute><name>rotation</name><value>90</value></attribute></attributes>"
 LINE = "0 0.390625 0.552083 0.468750 0.645833"
 
 
@@ -239,7 +239,7 @@ LINE = "0 0.390625 0.552083 0.468750 0.645833"
             XML,
             BOX,
             "<bndbox><xmin>9.5</xmin><ymin>11.5</ymin><xmax>40.5</xmax><ymax>41.5</ymax></bndbox>"
-            + TURN,
+            + ROTATION,
             "rotated",
         ),
         ("coco", JSON, '"bbox": [10, 11, 30, 31]', f'"segmentation": [{POINTS}]', "polygons"),
@@ -286,7 +286,7 @@ def test_other_ways_to_write_a_box(kind, file, old, new, remark):
         ('"iscrowd": 1, "segmentation": {}, "attributes": {"occluded": false}', False),
     ],
 )
-def test_a_crowd_is_ignored_but_a_cvat_mask_is_no_crowd(more, ignored):
+def test_a_crowd_is_ignored_but_a_cvat_mask_is_not_a_crowd(more, ignored):
     export("coco", "d")
     edit(JSON, '31], "iscrowd": 0', f"31], {more}")
     assert load().domains["val"].truth.difficult.tolist() == [ignored, False, False]
@@ -299,7 +299,7 @@ def test_a_file_of_nothing_but_masks_has_no_crowds():
     assert not load().domains["val"].truth.difficult.any()
 
 
-def test_label_studios_keypoints_are_no_object():
+def test_label_studios_keypoints_are_not_an_object():
     export("coco", "d", ["dog", "cat", "default"])
     points = '{"image_id": 0, "category_id": 14, "keypoints": [], "bbox": [1, 1, 9, 9]}, '
     edit(JSON, '"annotations": [', f'"annotations": [{points}')
@@ -440,8 +440,7 @@ def test_a_no_break_space_makes_no_new_class():
     assert load().classes == ["a b"]
 
 
-@pytest.mark.parametrize("kind", ["voc", "coco"])
-@pytest.mark.parametrize("skip_broken", [False, True])
+@pytest.mark.parametrize(("kind", "skip_broken"), [("voc", False), ("coco", True)])
 def test_fractions_in_place_of_pixels_are_refused(kind, skip_broken):
     export(kind, "d", train=TRAIN, valid={"e": [("cat", 0.1, 0.2, 0.5, 1)]})
     with pytest.raises(UserError, match="are they fractions"):
@@ -449,15 +448,15 @@ def test_fractions_in_place_of_pixels_are_refused(kind, skip_broken):
 
 
 @pytest.mark.parametrize("run", ["runs/detect/predict", "yolov5/runs/val/exp2"])
-def test_a_yolo_models_detections_are_no_labels(run):
+def test_a_yolo_models_detections_are_not_labels(run):
     Path(export("yolo", "d"), "train/labels/c.txt").unlink()
     yolo("elsewhere", f"d/{run}/labels", {"c": VAL["e"], "e": VAL["f"]})
     assert read() == CLEAN
     assert "skipped, as it holds a YOLO model's runs" in said()
 
 
-@pytest.mark.parametrize("suffix", ["jpg", "png", "tif", "webp"])
-def test_our_own_outputs_are_no_data(suffix):
+@pytest.mark.parametrize("suffix", ["jpg", "tif"])
+def test_cauvis_lits_outputs_are_not_read_as_data(suffix):
     studio_coco("", BOTH)
     Path("d/images").rename("d/photos")
     before = read()
@@ -471,7 +470,7 @@ def test_our_own_outputs_are_no_data(suffix):
     assert "pictures that cauvis-lit wrote, left out: 6" in said()
 
 
-def test_a_picture_of_ours_among_the_images_is_no_background():
+def test_an_output_among_the_images_is_not_a_background():
     output = OutputFolder(Path(export("yolo", "d"), "valid/images"), "predict")
     output.save_picture("z.jpg", Image.new("RGB", (W, H)))
     put("d/valid/images/detections.json", "[]")

@@ -195,7 +195,7 @@ def test_a_list_that_is_not_understood_is_reported_beside_the_labels_own_splits(
     assert "'18' is not understood" in said()
 
 
-def test_other_files_with_such_names_are_no_lists():
+def test_other_files_with_such_names_are_not_lists():
     voc("d/JPEGImages", "d/Annotations", dict(enumerate(ALL.values())))  # Named 0.jpg and so on.
     before = read()
     put("d/history.csv", "epoch,phase,loss\n" + "1,train,0.5\n1,val,0.6\n" * 5)

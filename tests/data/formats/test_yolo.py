@@ -84,7 +84,7 @@ def with_label_at(image, label):
         ("007", "7"),
     ],
 )
-def test_a_respelt_label_file_finds_its_image(image, label):
+def test_a_differently_spelt_label_file_finds_its_image(image, label):
     assert with_label_at(image, f"labels/{label}.txt") == TRAIN | {image: DOG}
 
 
@@ -96,7 +96,7 @@ def test_a_respelt_label_file_finds_its_image(image, label):
         ("x_small", "labels/x.txt"),
     ],
 )
-def test_an_image_whose_labels_may_be_astray_is_no_background(image, label):
+def test_an_image_whose_labels_may_be_misnamed_is_not_a_background(image, label):
     assert with_label_at(image, label) == TRAIN
     assert f"{image}.jpg: train/{label}" in said()
 
@@ -125,7 +125,7 @@ def test_labels_in_a_folder_of_any_name_and_splits_without_class_names():
     assert read() == CLEAN
 
 
-def test_an_image_with_labels_in_another_format_is_no_background():
+def test_an_image_with_labels_in_another_format_is_not_a_background():
     export("yolo", "d")
     Path("d/train/labels/c.txt").unlink()
     put("d/train/images/c.json", '{"shapes": [{"label": "dog"}]}')

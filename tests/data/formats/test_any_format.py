@@ -188,9 +188,7 @@ def test_a_test_split_that_repeats_val_is_reported(more, remark):
     assert remark in remarks(load(), training=True)[0]
 
 
-def test_validate_reports_training_images_also_with_the_run_inside_the_data(
-    cli, monkeypatch
-):
+def test_validate_reports_training_images_also_with_the_run_inside_the_data(cli, monkeypatch):
     def validate(*argv, **expected):
         return cli("validate", "--ckpt_path=run/best.ckpt", *argv, **expected).err
 

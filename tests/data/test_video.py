@@ -26,7 +26,7 @@ def write(frames, rate=10):
             add(frame)
 
 
-def test_a_video_that_was_trimmed_without_encoding_is_whole():
+def test_a_video_that_was_trimmed_without_reencoding_is_not_damaged():
     write_video("a.mp4", NOISE)
     data = bytearray(Path("a.mp4").read_bytes())
     # The movie, its track and its one edit become half as long, and the edit starts later.
@@ -42,7 +42,7 @@ def test_a_video_that_was_trimmed_without_encoding_is_whole():
 
 
 @pytest.mark.parametrize("name", ["a.avi", "a.mkv"])
-def test_a_longer_sound_track_is_no_damage(name):
+def test_a_longer_sound_track_is_not_damage(name):
     write_video(name, NOISE[:5], sound=4)
     frames, problem = read(name)
     assert np.array_equal([frame.image for frame in frames], NOISE[:5])
@@ -69,7 +69,7 @@ def test_frames_after_a_damaged_stretch_are_read():
 
 
 @pytest.mark.parametrize("turns", [1, 2, -1])
-def test_a_phones_video_is_turned_upright(turns):
+def test_a_phones_video_is_rotated_upright(turns):
     write_video("a.mkv", NOISE[:1], rotation=90 * turns)
     assert np.array_equal(read("a.mkv")[0][0].image, np.rot90(NOISE[0], turns))
 

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 
@@ -104,6 +105,65 @@ def test_listed_test_images_leave_a_val_that_repeats_train():
     assert (len(train) + len(val), test) == (6, TEST)
 
 
+def write_lists(folder, **lists):
+    for file, labels in lists.items():
+        put(f"{folder}/{file}", "".join(f"data/JPEGImages/{name}.jpg\n" for name in labels))
+
+
+@pytest.mark.parametrize(("file", "start"), [("obj.data", "data/"), ("cfg/my.data", "C:\\x\\")])
+def test_lists_that_only_darknets_data_file_names(file, start):
+    WRITERS["yolo"]()
+    write_lists("d", **{"a.txt": TRAIN, "b.list": VAL, "test.txt": TEST, "train.txt": ALL})
+    text = f"\ufefftrain= {start}a.txt\r#valid = a.txt\rvalid  = {start}b.list\r\neval = coco"
+    put(f"d/{file}", text)
+    assert read() == SPLITS
+
+
+def test_a_test_list_that_darknet_validates_on_is_still_the_test_split():
+    WRITERS["yolo"]()
+    write_lists("d", **{"train.txt": TRAIN | VAL, "test.txt": TEST})
+    put("d/obj.data", "train = data/train.txt\nvalid = data/test.txt")
+    train, val, test = read().values()
+    assert (train | val, test) == (TRAIN | VAL, TEST)
+
+
+def inline(labels, form="JPEGImages/{}.jpg"):
+    return json.dumps(list(map(form.format, labels)))
+
+
+@pytest.mark.parametrize(
+    ("kind", "file", "text"),
+    [
+        ("yolo", "data", "\n".join(f"{name}: {inline(x)}" for name, x in SPLITS.items())),
+        ("voc", "data", "\n".join(f"{name}: {inline(x)}" for name, x in SPLITS.items())),
+        ("yolo", "data", f"train: JPEGImages\nval: {inline(VAL, '{}')}\ntest: {inline(TEST)}"),
+        ("yolo", "data", f"train: [JPEGImages]\nval: [b.lst]\ntest: {inline(TEST, '/x/{}.jpg')}"),
+        ("yolo", "cfg/pets", "path: ..\ntrain: a.txt\nval: b.lst\ntest: [c, JPEGImages/p7.jpg]"),
+    ],
+    ids=range(5),
+)
+def test_splits_that_are_listed_within_a_yaml_file(kind, file, text):
+    WRITERS[kind]()
+    Path("d/classes.txt").unlink(missing_ok=True)
+    write_lists("d", **{"a.txt": TRAIN, "b.lst": VAL, "c": ["g h"]})
+    put(f"d/{file}.yaml", f"{text}\nnames: [dog, cat, train]")
+    assert read() == SPLITS
+
+
+def test_an_absent_image_in_a_yaml_files_list_is_an_error():
+    WRITERS["yolo"]()
+    put("d/data.yaml", "train: JPEGImages\nval: [e.jpg, x.jpg]\nnames: [dog, cat]")
+    with pytest.raises(UserError, match=r"data\.yaml: there is no image 'x\.jpg'"):
+        read()
+
+
+def test_a_test_folder_within_the_training_folder_is_not_trained_on():
+    for folder, labels in {"": TRAIN, "/x": VAL, "/y": TEST}.items():
+        yolo(f"d/images{folder}", f"d/labels{folder}", labels)
+    put("d/data.yaml", "train: images\nval: images/x\ntest: [images/y]\nnames: [dog, cat]")
+    assert read() == SPLITS
+
+
 @pytest.mark.parametrize(
     ("file", "text", "cause"),
     [
@@ -115,6 +175,7 @@ def test_listed_test_images_leave_a_val_that_repeats_train():
         ("test.txt", "e.jpg\nx.jpg", "there is no image 'x.jpg'"),
         ("splits.csv", "b,train\nc,train\ne,test\nf,tset", "'f,tset' is not understood"),
         ("test.txt", "1,2,3,4,5", "not understood"),
+        ("metadata.csv", "image,split\nb.jpg,0\nc.jpg,0\ne.jpg,1", "'e.jpg,1' is not understood"),
         ("splits.xlsx", "", "is no text"),
         ("test.txt", "e f", "could name"),
         ("test.txt", "e".encode("utf-16"), "not UTF-8"),
@@ -134,7 +195,7 @@ def test_a_list_that_is_not_understood_is_reported_beside_the_labels_own_splits(
     assert "'18' is not understood" in said()
 
 
-def test_other_files_with_such_names_are_no_lists():
+def test_other_files_with_such_names_are_not_lists():
     voc("d/JPEGImages", "d/Annotations", dict(enumerate(ALL.values())))  # Named 0.jpg and so on.
     before = read()
     put("d/history.csv", "epoch,phase,loss\n" + "1,train,0.5\n1,val,0.6\n" * 5)

@@ -27,7 +27,7 @@ class Backbone(nn.Module):
     """C of each map."""
     pretrained_hash: str | None = None
     """Identifies the pretrained weights, where any were loaded."""
-    borrowed: frozenset[str] = frozenset()
+    pretrained_keys: frozenset[str] = frozenset()
     """The entries of the state dict that those weights supply, which checkpoints leave out."""
     takes_padding = False
     """Whether it takes padded batches, whose H and W vary."""

@@ -77,7 +77,9 @@ class ResNet(Backbone):
         except RuntimeError as error:
             raise UserError(f"{path}: not the weights of {name}: names or shapes differ") from error
         self.pretrained_hash, own = hash_weights(state), self.state_dict(keep_vars=True)
-        self.borrowed = frozenset(key for key, tensor in own.items() if not tensor.requires_grad)
+        self.pretrained_keys = frozenset(
+            key for key, tensor in own.items() if not tensor.requires_grad
+        )
 
 
 class _HalvingPool(nn.Module):

@@ -100,7 +100,7 @@ class FrozenViT(Backbone):
         except (KeyError, RuntimeError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else "its shapes differ"
             raise UserError(f"{path}: not the weights of {name}: {cause}") from error
-        self.borrowed = frozenset(f"vit.{key}" for key in state)
+        self.pretrained_keys = frozenset(f"vit.{key}" for key in state)
 
     def _randomise(self) -> None:
         self.vit.to_empty(device="cpu")

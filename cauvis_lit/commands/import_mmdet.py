@@ -26,15 +26,15 @@ def run(arguments: Namespace, overrides: list[str]) -> None:
     is_local = vit.get("pretrained") and (vit.get("weights") or cached_weights(vit["name"]))
     detector = settings.module(pretrained=bool(is_local)).detector
     state, backbone = convert(mmdet_state, detector, arguments.file), detector.backbone
-    backbone.borrowed = frozenset(
+    backbone.pretrained_keys = frozenset(
         name
         for name, tensor in backbone.state_dict().items()
-        if name in backbone.borrowed and torch.equal(tensor, state[f"backbone.{name}"])
+        if name in backbone.pretrained_keys and torch.equal(tensor, state[f"backbone.{name}"])
     )
-    if not backbone.borrowed:
+    if not backbone.pretrained_keys:
         backbone.pretrained_hash = None
     detector.load_state_dict(state)
     with folder.writing(arguments.out.name) as file:
         file.write(Checkpoint.of(detector, values, arguments.out).as_bytes())
-    kept = "refers to the pretrained ViT" if backbone.borrowed else "holds the whole ViT"
+    kept = "refers to the pretrained ViT" if backbone.pretrained_keys else "holds the whole ViT"
     out.print(f"Wrote {arguments.out}, which {kept}.")

@@ -36,9 +36,9 @@ class Checkpoint:
 
     @classmethod
     def of(cls, detector: Detector, settings: Mapping[str, Any], path: Path) -> "Checkpoint":
-        borrowed = {f"backbone.{name}" for name in detector.backbone.borrowed}
+        pretrained_keys = {f"backbone.{name}" for name in detector.backbone.pretrained_keys}
         tensors = detector.state_dict().items()
-        state = {k: v.to("cpu", copy=True) for k, v in tensors if k not in borrowed}
+        state = {k: v.to("cpu", copy=True) for k, v in tensors if k not in pretrained_keys}
         kept = {group: settings[group] for group in ("model", "data")}
         return cls(path, kept, state, detector.backbone.pretrained_hash)
 
@@ -92,14 +92,14 @@ class Checkpoint:
                 f"{self.path}: it was trained on other pretrained weights than these (hash "
                 f"{self.pretrained_hash}); name their file with --model.backbone.weights"
             )
-        borrowed = {f"backbone.{name}" for name in backbone.borrowed}
-        if problem := misfit(self.state_dict, own, borrowed):
+        pretrained_keys = {f"backbone.{name}" for name in backbone.pretrained_keys}
+        if problem := misfit(self.state_dict, own, pretrained_keys):
             raise UserError(
                 f"{self.path}: does not fit the model that the settings give: {problem}"
             )
         detector.load_state_dict(self.state_dict, strict=False)
-        backbone.borrowed = frozenset(
-            name for name in backbone.borrowed if f"backbone.{name}" not in self.state_dict
+        backbone.pretrained_keys = frozenset(
+            name for name in backbone.pretrained_keys if f"backbone.{name}" not in self.state_dict
         )
 
 

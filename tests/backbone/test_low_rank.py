@@ -16,7 +16,7 @@ def test_the_updates_start_at_zero_and_alone_train_and_are_saved():
     assert torch.equal(plain(images)[0], found[0])
     found[0].square().sum().backward()
     trained = {name for name, weight in tuned.named_parameters() if weight.grad is not None}
-    assert trained == tuned.state_dict().keys() - tuned.borrowed
+    assert trained == tuned.state_dict().keys() - tuned.pretrained_keys
     assert len(trained) == 2 * 4 * 2  # Blocks up to the last tap, their linear layers, factors.
 
 

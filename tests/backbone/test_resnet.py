@@ -34,7 +34,7 @@ def test_the_later_convolutions_train_and_checkpoints_keep_those_alone():
     trained = {name: p for name, p in ours.named_parameters() if p.requires_grad}
     assert {name.split(".")[1] for name in trained} == {"layer2", "layer3"}
     assert all(p.dim() == 4 and p.grad.any() for p in trained.values())
-    assert ours.state_dict().keys() - ours.borrowed == trained.keys()
+    assert ours.state_dict().keys() - ours.pretrained_keys == trained.keys()
 
 
 def test_an_old_file_without_counters_has_the_same_hash(theirs):

@@ -123,18 +123,6 @@ class BatchDetections(NamedTuple):
     labels: Tensor  # [B, D]
 
 
-class GroundTruth(NamedTuple):
-    """The labelled boxes of a whole data set, a row each, in order of image."""
-
-    images: np.ndarray  # [N] indices
-    boxes: np.ndarray  # [N, 4] float32, xyxy in original pixels
-    labels: np.ndarray  # [N]
-    difficult: np.ndarray  # [N] booleans
-
-    def take(self, rows: np.ndarray | slice) -> "GroundTruth":
-        return GroundTruth(*(column[rows] for column in self))
-
-
 class Detections(NamedTuple):
     """The detections in a whole data set, a row each, in order of image."""
 

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from cauvis_lit.data.synthetic import draw_scene
-from cauvis_lit.structures import Detections, GroundTruth, Targets
+from cauvis_lit.ground_truth import GroundTruth
+from cauvis_lit.structures import Detections, Targets
 from cauvis_lit.training.checkpoint import Checkpoint
 
 TINY = Path(__file__).with_name("tiny.yaml")

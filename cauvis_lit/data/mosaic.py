@@ -8,7 +8,7 @@ import numpy as np
 from cauvis_lit.data.images import read_image
 from cauvis_lit.data.split import Split
 from cauvis_lit.data.transforms import Pipeline
-from cauvis_lit.structures import GroundTruth
+from cauvis_lit.ground_truth import GroundTruth
 
 _ZOOMS = 0.75, 1.5  # A crop's scale, relative to its image after the usual resize.
 _BALANCE = 0.25  # A class's share of the crops is proportional to its box count to this power.

@@ -11,7 +11,7 @@ import numpy as np
 
 from cauvis_lit.data.checks.problems import Problem
 from cauvis_lit.errors import UserError
-from cauvis_lit.structures import GroundTruth
+from cauvis_lit.ground_truth import GroundTruth
 
 
 @dataclass(frozen=True)

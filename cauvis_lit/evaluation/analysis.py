@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from cauvis_lit.evaluation.voc import FALSE_POSITIVE, IGNORED, best_boxes, match, precision_at
-from cauvis_lit.structures import BACKGROUND, Detections, GroundTruth
+from cauvis_lit.ground_truth import GroundTruth
+from cauvis_lit.structures import BACKGROUND, Detections
 
 RECALLS = np.arange(101) / 100
 THRESHOLDS = np.arange(1001) / 1000  # Three digits, so that a user can type one exactly.

@@ -5,7 +5,8 @@ import torch
 from torch import Tensor
 from torchmetrics.detection import MeanAveragePrecision
 
-from cauvis_lit.structures import Detections, GroundTruth
+from cauvis_lit.ground_truth import GroundTruth
+from cauvis_lit.structures import Detections
 
 _MAX_DETECTIONS = 100  # For each image and class.
 

@@ -8,7 +8,8 @@ import numpy as np
 
 from cauvis_lit.evaluation.coco import coco_precision
 from cauvis_lit.evaluation.voc import average_precision
-from cauvis_lit.structures import Detections, GroundTruth
+from cauvis_lit.ground_truth import GroundTruth
+from cauvis_lit.structures import Detections
 
 METRICS = ("ap50_published", "ap50", "map_50", "map")
 

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from cauvis_lit.structures import Detections, GroundTruth
+from cauvis_lit.ground_truth import GroundTruth
+from cauvis_lit.structures import Detections
 
 FALSE_POSITIVE, IGNORED = -1, -2
 """What `match` gives in place of a row of the ground truth."""

@@ -10,7 +10,7 @@ from typing import Any
 import lightning
 from jsonargparse import ArgumentParser, Namespace
 
-from cauvis_lit.data import DetectionData
+from cauvis_lit.data import BaseDetectionData, DetectionData
 from cauvis_lit.errors import UserError, require_not_negative
 from cauvis_lit.training.allowlist import check_classes
 from cauvis_lit.training.checkpoint import Checkpoint
@@ -32,7 +32,7 @@ LENGTH_KEYS = "trainer.max_epochs", "trainer.max_steps"
 
 GROUPS: dict[str, type] = {
     "model": DetectionModule,
-    "data": DetectionData,
+    "data": BaseDetectionData,
     "speed": Speed,
     "trainer": lightning.Trainer,
 }

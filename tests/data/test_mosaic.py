@@ -11,7 +11,7 @@ from cauvis_lit.data.mosaic import Mosaics
 from cauvis_lit.data.sampler import Share
 from cauvis_lit.data.split import Split
 from cauvis_lit.data.transforms import Pipeline
-from cauvis_lit.structures import GroundTruth
+from cauvis_lit.ground_truth import GroundTruth
 
 
 def split_of(folder, boxes, labels, difficult=None, size=(200, 120)):

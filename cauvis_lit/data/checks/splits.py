@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
+from cauvis_lit.data.base import BaseDetectionData
 from cauvis_lit.data.checks.cleaning import measure_all
 from cauvis_lit.data.checks.duplicates import NEAR, nearest, perceptual_hashes
 from cauvis_lit.data.checks.holdout import SeenImages
 from cauvis_lit.data.checks.problems import Problem, by_kind
 from cauvis_lit.data.images import read_image
-from cauvis_lit.data.module import DetectionData
 from cauvis_lit.data.split import Split
 from cauvis_lit.errors import UserError
 
@@ -20,7 +20,10 @@ _MAX_DECODED = 1000  # In each split. The other images are judged by their first
 
 
 def remarks(
-    data: DetectionData, training: bool, trained_on: SeenImages | None = None, overlaps: bool = True
+    data: BaseDetectionData,
+    training: bool,
+    trained_on: SeenImages | None = None,
+    overlaps: bool = True,
 ) -> list[str]:
     """The quick part of `check`, as lines to print. Errors in the data are raised.
 

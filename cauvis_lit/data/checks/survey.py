@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cauvis_lit.data.base import BaseDetectionData
 from cauvis_lit.data.checks.problems import ERROR, Problem, by_kind
 from cauvis_lit.data.checks.splits import quick_problems, slow_problems, training_name
 from cauvis_lit.data.formats.any_format import NoTrainingSplit
-from cauvis_lit.data.module import DetectionData
 from cauvis_lit.data.split import Split, Unusable
 from cauvis_lit.errors import UserError
 
@@ -21,7 +21,7 @@ class Survey(NamedTuple):
     problems: list[Problem]
 
     @classmethod
-    def of(cls, data: DetectionData) -> "Survey":
+    def of(cls, data: BaseDetectionData) -> "Survey":
         try:
             root, names, classes = data.opened_root(), data.domain_names(), data.classes
         except UserError as error:

@@ -16,7 +16,7 @@ from cauvis_lit.data.class_names import match_classes
 from cauvis_lit.data.formats.shapes import Box
 from cauvis_lit.data.split import Split, Unusable
 from cauvis_lit.errors import UserError
-from cauvis_lit.structures import GroundTruth
+from cauvis_lit.ground_truth import GroundTruth
 
 ORPHANS = "label files without an image, left out"
 IN_NO_SPLIT = "label files in no split, left out"

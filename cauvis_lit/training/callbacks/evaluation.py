@@ -11,7 +11,8 @@ from cauvis_lit.distributed.collectives import gather
 from cauvis_lit.errors import UserError
 from cauvis_lit.evaluation.analysis import Analysis, analyse_domain
 from cauvis_lit.evaluation.metrics import METRICS, score_domain, summarise
-from cauvis_lit.structures import BatchDetections, Detections, GroundTruth, ImageBatch
+from cauvis_lit.ground_truth import GroundTruth
+from cauvis_lit.structures import BatchDetections, Detections, ImageBatch
 
 MAIN_METRIC = "ap50_published"
 """It chooses `best.ckpt`, on the source domain alone: no unseen image may choose a checkpoint."""

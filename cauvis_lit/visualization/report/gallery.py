@@ -14,7 +14,8 @@ from cauvis_lit.data.images import read_image
 from cauvis_lit.errors import UserError
 from cauvis_lit.evaluation.analysis import Outcomes
 from cauvis_lit.evaluation.voc import best_boxes
-from cauvis_lit.structures import BACKGROUND, Detections, GroundTruth
+from cauvis_lit.ground_truth import GroundTruth
+from cauvis_lit.structures import BACKGROUND, Detections
 
 _SIDES = 960, 720, 540, 400, 300, 200  # Tried in turn until the JPEG fits its budget.
 _MAX_BOXES = 80  # Per image.

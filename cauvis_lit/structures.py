@@ -1,4 +1,4 @@
-"""What passes between the data, the detector and the loss.
+"""The types that pass between the data, the detector and the loss.
 
 Boxes are normalised cxcywh inside the model, and xyxy in the original image's pixels outside it.
 In shapes, B counts images, Q queries, S stages (decoder layers), K classes and M box slots.
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 BACKGROUND = -1
-"""In a match: the query should find nothing."""
+"""In a match: the query's target is the background."""
 PADDING = -2
 """In a match: the query only fills a fixed shape, and has no loss."""
 
@@ -20,9 +20,9 @@ _SLOT_MULTIPLE = 32
 
 
 class Targets:
-    """The true boxes of a batch. They stay on the host, so reading them never stalls a GPU.
+    """A batch's ground truth. It stays on the CPU, so reading it never stalls a GPU.
 
-    This is no dataclass or tuple, since Lightning would move those, and round them to bf16.
+    It is a plain class, because Lightning would move a dataclass or tuple and cast it to bf16.
     """
 
     seeds: list[int] | None = None
@@ -62,7 +62,7 @@ class TrainingBatch(NamedTuple):
 
     images: Tensor  # [B, 3, H, W], RGB bytes
     targets: Targets
-    seed: int  # For all that is random in the pass.
+    seed: int  # Seeds every random draw in the pass.
     extents: Tensor | None = None  # As in `Inputs`.
 
 
@@ -71,7 +71,7 @@ class Step(NamedTuple):
 
     batches: list[TrainingBatch]
     epoch: int
-    idle: bool = False  # An epoch's short last step left this device only a stand-in image.
+    idle: bool = False  # An epoch's short last step left this device only a placeholder image.
     total_steps: int | None = None  # The length of the run, which the learning rate follows.
     steps_per_epoch: int | None = None
 
@@ -90,7 +90,7 @@ class Inputs(NamedTuple):
 
 class ImageBatch(NamedTuple):
     inputs: Inputs
-    indices: list[int]  # Each image's place in its data set.
+    indices: list[int]  # Each image's index in its data set.
 
 
 class PredictionSet(NamedTuple):
@@ -99,12 +99,12 @@ class PredictionSet(NamedTuple):
     logits: Tensor  # [S, B, Q, K]
     boxes: Tensor  # [S, B, Q, 4]
     match: Tensor | None = None  # [B, Q] box slots, where the queries' targets are known.
-    softmax: bool = False  # Whether the logits are one softmax's, with a last for "no object".
+    softmax: bool = False  # If true, the logits feed a softmax whose last class is "no object".
     repeats: int = 1  # How many queries each box is matched to.
 
 
 class Predictions(NamedTuple):
-    """A head's output. The last stage of `decoder` is its answer; the rest serves the loss."""
+    """A head's output. Detections come from `decoder`'s last stage; the rest is for the loss."""
 
     decoder: PredictionSet
     proposals: PredictionSet | None = None

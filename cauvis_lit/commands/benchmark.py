@@ -1,4 +1,4 @@
-"""`benchmark`: time a training step and inference on made-up images."""
+"""`benchmark`: time a training step and inference on random images."""
 
 import json
 import math
@@ -45,7 +45,7 @@ def run(arguments: Namespace, overrides: list[str]) -> None:
 
     def time_training(fabric: Fabric) -> tuple[float, float]:
         with cuda_graphs(module, data, count, device, dtype) if graphs else nullcontext():
-            return _time(_stepping(fabric, module, data, inputs), steps, fabric)
+            return _time(_step_function(fabric, module, data, inputs), steps, fabric)
 
     alone = first_alone(fabric, options)
     require_working(device)
@@ -61,23 +61,23 @@ def run(arguments: Namespace, overrides: list[str]) -> None:
         inputs = inputs._replace(images=inputs.images.pin_memory())
         torch.cuda.reset_peak_memory_stats(device)
     # Before the other ranks start, or while they wait.
-    alone_s = time_training(alone)[0] if alone else None
+    one_device_s = time_training(alone)[0] if alone else None
     launch(fabric)
     train_s, train_warmup_s = time_training(fabric)
     module.eval()
     infer_s, infer_warmup_s = _time(infer, steps, fabric)
-    figures = {
+    measured = {
         "train_s": train_s,
         "infer_s": infer_s,
         "peak_gib": _peak_bytes(fabric.device) / 2**30,
         "train_images_per_s": count * fabric.world_size / train_s,
         "infer_images_per_s": count * fabric.world_size / infer_s,
         "warmup_s": train_warmup_s + infer_warmup_s,
-        "one_device_train_s": alone_s or train_s,
-        "efficiency": (alone_s or train_s) / train_s,
+        "one_device_train_s": one_device_s or train_s,
+        "efficiency": (one_device_s or train_s) / train_s,
         "gradient_mb": sum(p.nbytes for p in module.parameters() if p.requires_grad) / 1e6,
     }
-    result = {name: round(value, 4) for name, value in figures.items()} | {
+    result = {name: round(value, 4) for name, value in measured.items()} | {
         "batch_size": count,
         "steps": steps,
         "devices": fabric.world_size,
@@ -93,7 +93,7 @@ def run(arguments: Namespace, overrides: list[str]) -> None:
         out.print(json.dumps(result) if arguments.json else lines)
 
 
-def _stepping(
+def _step_function(
     fabric: Fabric, module: DetectionModule, data: DetectionData, inputs: Inputs
 ) -> Callable[[], object]:
     """A function that takes `fit`'s step, with new boxes each time."""

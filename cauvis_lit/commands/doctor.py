@@ -27,7 +27,7 @@ def run(arguments: Namespace, overrides: list[str]) -> None:
     os.environ.pop("SLURM_STEP_NUM_TASKS", None)  # Under srun, each task checks what it sees.
     configs = arguments.config or ["custom_small"]
     doctor = _Doctor(Settings(configs, overrides), (err if arguments.json else out).print)
-    doctor.examine([*(f"--config={config}" for config in configs), *overrides])
+    doctor.run_checks([*(f"--config={config}" for config in configs), *overrides])
     if arguments.json:
         out.print(json.dumps(doctor.report))
     if failed := [name for name, check in doctor.checks.items() if check["status"] == "fail"]:
@@ -35,13 +35,15 @@ def run(arguments: Namespace, overrides: list[str]) -> None:
 
 
 class _Doctor:
-    def __init__(self, settings: Settings, say: Callable[[str], None]) -> None:
-        self.settings, self.say, self.start = settings, say, time.monotonic()
+    def __init__(self, settings: Settings, print: Callable[[str], None]) -> None:
+        self.settings, self.print, self.start = settings, print, time.monotonic()
         self.speed, self.deadline, self.checks = settings.speed(), math.inf, dict[str, Result]()
         self.report: dict[str, Any] = {"versions": machine.versions(), "checks": self.checks}
 
-    def examine(self, config: list[str]) -> None:
-        self.say(", ".join(f"{name} {number}" for name, number in self.report["versions"].items()))
+    def run_checks(self, config: list[str]) -> None:
+        self.print(
+            ", ".join(f"{name} {number}" for name, number in self.report["versions"].items())
+        )
         trainer = self.settings.trainer_arguments()
         asked = [
             f"--trainer.{key}={trainer[key]}"
@@ -52,7 +54,7 @@ class _Doctor:
         if found["status"] != "pass":
             return
         for card in found["cards"]:
-            self.say("GPU {index}: {name}, sm_{sm}, {free_gib} of {gib} GiB free".format(**card))
+            self.print("GPU {index}: {name}, sm_{sm}, {free_gib} of {gib} GiB free".format(**card))
         device, precision, ranks = torch.device(found["device"]), found["precision"], found["count"]
         self.report |= {"cards": found["cards"], "precision": precision}
         self.deadline = self.start + _SECONDS["cpu" if device.type == "cpu" else "gpu"]
@@ -74,7 +76,7 @@ class _Doctor:
         self.time_options([*config, *on_one, f"--data.batch_size={share}"], device, precision)
 
     def time_options(self, flags: list[str], device: torch.device, precision: str) -> None:
-        """Each option against the config's own settings, and the winners together."""
+        """Time each option against the config's own settings, and then the winners together."""
         on_gpu = device.type == "cuda"
         flags = [*flags, f"--steps={10 if on_gpu else 2}", "--trainer.num_nodes=1"]
         rates = {"": self.rate("time_default", flags)}
@@ -88,16 +90,18 @@ class _Doctor:
         if len(winners) > 1:
             rates[" ".join(winners)] = self.rate("time_together", [*flags, *winners])
         # Compiling takes the longest by far, so it comes last, and on top of the best so far.
-        self.note("compile", self.in_time(comparisons.option, "compile", device, precision))
+        self.record(
+            "compile", self.before_deadline(comparisons.option, "compile", device, precision)
+        )
         self.time_option("compile", flags, rates, _fastest(rates, default).split())
         best = _fastest(rates, default)
         self.report["flags"] = best.split()
         if best:
-            self.say(f"Fastest: {best}, at {rates[best] / default:.2f} times the config's rate.")
+            self.print(f"Fastest: {best}, at {rates[best] / default:.2f} times the config's rate.")
         elif rates[""]:
-            self.say("No option that was timed beats the config's own settings.")
+            self.print("No option that was timed beats the config's own settings.")
 
-    def obstacle(self, name: str) -> str | None:
+    def reason_to_skip(self, name: str) -> str | None:
         """Why this option cannot be timed, if it cannot."""
         if self.checks["time_default"]["status"] == "skipped":
             return "there was no time left for it"
@@ -114,18 +118,18 @@ class _Doctor:
         self, name: str, flags: list[str], rates: dict[str, float], others: Sequence[str] = ()
     ) -> None:
         changed = [*others, f"--speed.{name}={json.dumps(not getattr(self.speed, name))}"]
-        if problem := self.obstacle(name):
-            self.note(f"time_{name}", {"status": "skipped", "detail": problem})
+        if problem := self.reason_to_skip(name):
+            self.record(f"time_{name}", {"status": "skipped", "detail": problem})
         else:
             rates[" ".join(changed)] = self.rate(f"time_{name}", [*flags, *changed])
 
     def rate(self, name: str, flags: list[str]) -> float:
-        result = self.in_time(machine.benchmark, Path.cwd(), flags)
+        result = self.before_deadline(machine.benchmark, Path.cwd(), flags)
         if result["status"] == "fail" and name != "time_default":
             # The option has passed its check, so it does not suit this config or this memory.
-            said = result.pop("output", "").rpartition("error: ")[2].strip()
-            result |= {"status": "skipped", "detail": said or result["detail"]}
-        return self.note(name, result).get("train_images_per_s", 0.0)
+            message = result.pop("output", "").rpartition("error: ")[2].strip()
+            result |= {"status": "skipped", "detail": message or result["detail"]}
+        return self.record(name, result).get("train_images_per_s", 0.0)
 
     def check(
         self,
@@ -134,19 +138,19 @@ class _Doctor:
         *arguments: object,
         limit: float = _CHECK_SECONDS,
     ) -> Result:
-        """It runs however late it is, and fails if it hangs."""
-        return self.note(name, isolated(function, *arguments, seconds=limit))
+        """Run a check, even after the deadline. It fails if it hangs."""
+        return self.record(name, isolated(function, *arguments, seconds=limit))
 
-    def in_time(self, function: Callable[..., Result], *arguments: object) -> Result:
+    def before_deadline(self, function: Callable[..., Result], *arguments: object) -> Result:
         if (left := self.deadline - time.monotonic()) > 1:
             result = isolated(function, *arguments, seconds=left)
             if not result.get("timed_out"):
                 return result
         return {"status": "skipped", "detail": "there was no time left for it"}
 
-    def note(self, name: str, result: Result) -> Result:
+    def record(self, name: str, result: Result) -> Result:
         self.checks[name] = result
-        self.say(f"{result['status']:9}{name:29}{result['detail']}")
+        self.print(f"{result['status']:9}{name:29}{result['detail']}")
         if result.get("output"):
             err.print(result["output"])
         return result

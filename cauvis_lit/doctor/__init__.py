@@ -1,1 +1,1 @@
-"""What `cauvis-lit doctor` checks and times, and how each part gets a process of its own."""
+"""The checks and timings of `cauvis-lit doctor`."""

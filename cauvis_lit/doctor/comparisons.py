@@ -1,4 +1,4 @@
-"""Each fast path against the plain one, with their gradients."""
+"""Compares each fast path with the plain one, in outputs and gradients."""
 
 import copy
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ from cauvis_lit.training.speed.trial import autocast, loss_of, random_images, wi
 
 TINY = Path(__file__).with_name("tiny.yaml")
 
-# Rounding puts a few of a detector's ReLUs and samples on the other side of a kink.
+# Rounding flips a few ReLUs and moves a few samples to the next cell, which changes gradients.
 _LIMIT, _HALF_LIMIT = 0.02, 0.1
 
 
@@ -42,7 +42,7 @@ def sampling(device: torch.device, precision: str) -> Result:
 
 
 def vit_block(device: torch.device, precision: str) -> Result:
-    """Against timm's own, on enough tokens for a CPU's fast products and attention."""
+    """Our ViT block against timm's, on enough tokens for a CPU's fast products and attention."""
     torch.manual_seed(0)
     plain = Block(128, 2, init_values=1.0).to(device)
     fast, x = copy.deepcopy(plain), torch.randn(2, 600, 128, device=device)
@@ -52,7 +52,7 @@ def vit_block(device: torch.device, precision: str) -> Result:
 
 
 def encoder_chunks(device: torch.device, precision: str) -> Result:
-    """A large input, which a CPU takes in chunks, against its parts."""
+    """The CPU's chunked encoder layer, against the same layer on inputs too small to chunk."""
     if device.type != "cpu":
         raise Skipped("only a CPU takes chunks")
     torch.manual_seed(0)
@@ -71,7 +71,7 @@ def against_cpu(device: torch.device, precision: str) -> Result:
 
 
 def option(name: str, device: torch.device, precision: str) -> Result:
-    """The whole detector with one of the `speed` settings, against itself without."""
+    """The whole detector with and without one of the `speed` settings."""
     if name in ("cuda_graphs", "tf32") and device.type != "cuda":
         raise Skipped("it needs a GPU")
     # A graph replays the very same kernels. Other paths round differently, which half precision
@@ -91,7 +91,7 @@ def two_passes(speed: Speed, device: torch.device, precision: str) -> list[Tenso
     module, data, dtype = settings.module(), settings.data(), DTYPES[precision]
     batches = [with_random_boxes(data, random_images(data, 2)) for _ in range(2)]
     for name, weight in module.named_parameters():
-        if name.endswith("offsets.bias"):  # Off the cell centres, where the gradient has two sides.
+        if name.endswith("offsets.bias"):  # The gradient is discontinuous at cell centres.
             weight.data += torch.rand_like(weight)
     if speed.apply(module.detector, precision, device) != speed.compile:
         raise Skipped("there is no C++ compiler")

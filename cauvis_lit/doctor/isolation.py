@@ -1,4 +1,4 @@
-"""Running a function in a process of its own, so that a crash or a hang is only its result."""
+"""Runs a function in its own process, and reports a crash or a hang as its result."""
 
 import multiprocessing
 import os

@@ -1,4 +1,4 @@
-"""What this machine has, and how fast a config runs on it."""
+"""This machine's versions and devices, and a config's speed on it."""
 
 import contextlib
 import io
@@ -58,6 +58,6 @@ def benchmark(folder: Path, flags: Sequence[str]) -> Result:
         status = main(["benchmark", *flags, "--json", "--debug"])
     if status:
         raise UserError(f"`benchmark` ended with status {status}")
-    figures = json.loads(printed.getvalue())
+    measured = json.loads(printed.getvalue())
     detail = "{train_images_per_s:.3g} images/s at {batch_size} a pass, in {peak_gib:.1f} GiB"
-    return figures | {"detail": detail.format(**figures)}
+    return measured | {"detail": detail.format(**measured)}

@@ -28,26 +28,28 @@ _EXIT_SECONDS = 30  # From a rank's failure until all have ended.
 
 
 def train_and_resume(flags: Sequence[str], ranks: int) -> Result:
-    """Train, stop, resume and score, beside an unbroken run."""
+    """Train, stop, resume and validate, and compare with an uninterrupted run."""
     write_shapes(Path("data"), training=_IMAGES, held_out=4)
-    _fit([*flags, "--trainer.default_root_dir=unbroken"], ranks)
+    _fit([*flags, "--trainer.default_root_dir=uninterrupted"], ranks)
     flags = [*flags, "--trainer.default_root_dir=resumed"]
     _fit([*flags, "--trainer.max_time=00:00:00:00"], ranks, OUT_OF_TIME)
     _fit(flags, ranks)
 
-    resumed, unbroken = _losses(Path("resumed")), _losses(Path("unbroken"))
+    resumed, uninterrupted = _losses(Path("resumed")), _losses(Path("uninterrupted"))
     metrics = json.loads(Path("resumed/metrics.json").read_bytes())
     if metrics["run_steps"] != _STEPS or metrics["domains"]["clear"]["ap50"] is None:
         raise UserError("the resumed run was not trained to its end and scored")
     first, last = statistics.mean(resumed[:4]), statistics.mean(resumed[-4:])
     if not last < first:
         raise UserError(f"the loss did not fall: from {first:.2f} to {last:.2f}")
-    weights = [_weights(Path(run, "last.ckpt")) for run in ("resumed", "unbroken")]
+    weights = [_weights(Path(run, "last.ckpt")) for run in ("resumed", "uninterrupted")]
     error = relative_error(weights[:1], weights[1:])
     # Some GPU kernels add in no fixed order, so two runs drift apart even without a stop.
     exact = "--trainer.accelerator=cpu" in flags
-    if error > (0 if exact else 0.15) or abs(resumed[1] / unbroken[1] - 1) > 0.05:
-        raise UserError(f"the resumed run differs from an unbroken one, by {error:.1e} in weights")
+    if error > (0 if exact else 0.15) or abs(resumed[1] / uninterrupted[1] - 1) > 0.05:
+        raise UserError(
+            f"the resumed run differs from an uninterrupted one, by {error:.1e} in weights"
+        )
     detail = f"loss {first:.1f} to {last:.1f}; the resumed weights differ by {error:.1e}"
     return {"error": error, "detail": detail}
 

@@ -42,7 +42,9 @@ def record_images(
 ) -> dict[str, Tensor]:
     """The value of `Checkpoint.images` after training on this data, given its earlier value."""
     seen = _seen_in(data)
-    hashes = [seen.trained, data.seen_before.trained, *([earlier["trained"]] if earlier else [])]
+    hashes = [seen.trained, data.seen_before.trained]
+    if earlier:
+        hashes.append(earlier["trained"].numpy())
     trained = np.unique(np.concatenate(hashes), axis=0)
     return dict(zip(_STORED, map(torch.tensor, (trained, *seen[1:3])), strict=True))
 

@@ -1,1 +1,1 @@
-"""The `speed` settings, and sizing a forward pass for its device."""
+"""The `speed` settings, CUDA graphs, and the automatic `device_batch_size`."""

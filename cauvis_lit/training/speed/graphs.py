@@ -1,4 +1,4 @@
-"""Replaying the static parts of a training pass as CUDA graphs.
+"""Replays the static parts of a training pass as CUDA graphs.
 
 Between the parts, the host draws the denoising queries and matches the boxes. A call whose shapes
 differ from the captured ones, as in an epoch's short last step, runs without a graph.
@@ -27,7 +27,7 @@ def cuda_graphs(
     device: torch.device,
     dtype: torch.dtype,
 ) -> Iterator[None]:
-    """Meanwhile, passes of `count` images are replayed. The module must stay on the device.
+    """In this context, passes of `count` images are replayed. The module must stay on the device.
 
     Enter this before DDP wraps the module and before a loader starts: their threads call CUDA,
     which a capture forbids.
@@ -39,13 +39,13 @@ def cuda_graphs(
     methods = [(detector.backbone, "forward"), (detector.neck, "forward")]
     methods += [(detector.head, name) for name in detector.head.static_methods]
     parts = [_Part(owner, getattr(owner, name), dtype) for owner, name in methods]
-    gc.collect()  # Freeing an earlier graph in the middle of a capture would spoil it.
+    gc.collect()  # Freeing an earlier graph in the middle of a capture would invalidate it.
     with ExitStack() as stack:
-        stack.callback(gc.collect)  # Only that frees the graphs, and their memory.
+        stack.callback(gc.collect)  # The graphs are in reference cycles.
         for (owner, name), part in zip(methods, parts, strict=True):
             setattr(owner, name, part.call)
             stack.callback(delattr, owner, name)
-        loss_of(module, batch, dtype)  # Each part notes its arguments.
+        loss_of(module, batch, dtype)  # Each part records its arguments.
         try:
             # Graphs that always run in this order can share their memory.
             replays: Any = torch.cuda.make_graphed_callables(
@@ -74,7 +74,7 @@ def _copy_gradients(detector: nn.Module, _: object) -> None:
 
 
 class _Part(nn.Module):
-    """A module's method as a function of tensors alone: its arguments', then the trained ones."""
+    """A module's method as a function of its tensor arguments and its trainable weights."""
 
     def __init__(self, owner: nn.Module, method: Callable[..., Any], dtype: torch.dtype) -> None:
         super().__init__()
@@ -94,9 +94,9 @@ class _Part(nn.Module):
             samples = [
                 t.detach().clone().requires_grad_() if t.requires_grad else t for t in tensors
             ]
-            # Stand-ins on the weights' memory keep the capture's stream out of later passes.
-            stand_ins = [weight.detach().requires_grad_() for weight in self.weights.values()]
-            self.signature, self.inputs = signature, (*samples, *stand_ins)
+            # Capturing the weights themselves would tie their gradients to the capture's stream.
+            aliases = [weight.detach().requires_grad_() for weight in self.weights.values()]
+            self.signature, self.inputs = signature, (*samples, *aliases)
         elif self.owner.training and torch.is_grad_enabled() and signature == self.signature:
             return self.replay(*tensors, *self.weights.values())
         return self.method(*arguments)

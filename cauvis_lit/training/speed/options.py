@@ -1,4 +1,4 @@
-"""Ways of running the detector that change its time and memory, and only round differently."""
+"""The `speed` settings. They change time and memory, and the results only by rounding."""
 
 import functools
 import os
@@ -31,13 +31,13 @@ class Speed:
     Args:
         compile: Whether `torch.compile` compiles each kind of layer. On a CPU it gains nothing,
             and on a GPU it has not been measured.
-        checkpoint_activations: Whether to compute each layer again in the backward pass, in place
-            of holding its activations: slower, for small cards.
-        kernels: Whether deformable attention uses its kernel. On a GPU, the kernel is first
-            compared with the plain form, and left out if it fails.
+        checkpoint_activations: Whether the backward pass recomputes each layer's activations.
+            This saves memory and costs time.
+        kernels: Whether deformable attention uses its fused kernel. On a GPU, the kernel is
+            first compared with plain PyTorch, and turned off if they differ.
         cuda_graphs: Whether training replays the backbone, neck, encoder and decoder as CUDA
-            graphs, which spares the host from launching their operators.
-        tf32: Whether a GPU rounds the inputs of float32 products to 10 bits, for its tensor cores.
+            graphs, which removes the cost of launching their kernels.
+        tf32: Whether float32 matrix products on a GPU use TF32 tensor cores.
     """
 
     compile: bool = False
@@ -65,7 +65,7 @@ class Speed:
             precision: As Lightning names it.
             device: Where the detector is going to run.
             cache: Where compiled code is kept, in place of the machine's temporary folder.
-            compiled_before: What a resumed run decided at its start. The paths round differently.
+            compiled_before: Whether a resumed run was compiled. It must stay so to be bit-exact.
         """
         dtype, on_gpu = DTYPES[precision], device.type == "cuda"
         fused = self.kernels and (not on_gpu or _check_kernel(detector, device, dtype))
@@ -75,18 +75,18 @@ class Speed:
         if compiled and cache:
             os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache.absolute())
         if compiled:
-            # Past its limit of 8 shapes a layer runs uncompiled, so a resume would round otherwise.
+            # After 8 shapes a layer would run uncompiled, and a resume would not be bit-exact.
             set_recompile_limit(256)
         for module in detector.modules():
             if isinstance(module, DeformableAttention):
                 module.fused = fused
             if isinstance(module, nn.Linear | LowRank):
                 for weight in module.parameters(recurse=False):
-                    if not weight.requires_grad:  # Autocast would do this anew in every pass.
+                    if not weight.requires_grad:  # Autocast would repeat this in every pass.
                         weight.data = weight.data.to(dtype)
             if self.checkpoint_activations and isinstance(module, Block | EncoderLayer):
-                again = functools.partial(checkpoint, module.forward, use_reentrant=False)
-                module.forward = again  # type: ignore[method-assign]
+                recomputing = functools.partial(checkpoint, module.forward, use_reentrant=False)
+                module.forward = recomputing  # type: ignore[method-assign]
             # Layers of one kind share their compiled code, which keeps compiling short.
             if compiled and isinstance(module, Block | EncoderLayer | DecoderLayer):
                 module.compile(dynamic=False)
@@ -112,6 +112,6 @@ def _check_kernel(detector: Detector, device: torch.device, dtype: torch.dtype) 
         except Exception as failure:  # Triton is missing, or has no C compiler, or cannot compile.
             problem = " ".join(full_message(failure).split())
         if problem:
-            err.print(f"Going on without the Triton kernel, slower and in more memory: {problem}")
+            err.print(f"Continuing without the Triton kernel, which is slower: {problem}")
             return False
     return True

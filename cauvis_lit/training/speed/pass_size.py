@@ -1,4 +1,4 @@
-"""Choosing the images of a forward pass from a GPU's free memory."""
+"""Chooses `data.device_batch_size` from a GPU's free memory."""
 
 import math
 from collections.abc import Callable
@@ -23,15 +23,15 @@ def size_training_passes(
     graphs: bool = False,
     before: int | None = None,
 ) -> int | None:
-    """Set and return `data.device_batch_size`, if it is left to us. All ranks call this together.
+    """Set and return `data.device_batch_size`, unless the user set it. All ranks must call this.
 
     Args:
         module: It is moved to the device.
         data: Changed in place.
-        device: This rank's.
-        dtype: Of autocast.
-        graphs: Whether CUDA graphs hold a pass's memory, so that any other pass needs its own.
-        before: What a resumed run chose at its start, which stays unless it no longer fits.
+        device: This rank's device.
+        dtype: The type that autocast uses.
+        graphs: Whether CUDA graphs are used. They keep one pass's memory, which doubles the need.
+        before: The size that a resumed run started with. It is kept if it still fits.
     """
     if not data.automatic_passes or device.type != "cuda":
         return before
@@ -48,7 +48,9 @@ def size_training_passes(
     if before and before <= most:
         most = before
     elif most < share:
-        most = math.ceil(share / math.ceil(share / most))  # As few passes, but even ones.
+        most = math.ceil(
+            share / math.ceil(share / most)
+        )  # The same number of passes, of equal size.
     data.device_batch_size = min(most, data.batch_size)
     return data.device_batch_size
 
@@ -56,7 +58,7 @@ def size_training_passes(
 def size_inference_passes(
     detector: Detector, data: DetectionData, device: torch.device, dtype: torch.dtype
 ) -> None:
-    """The same for commands that do not train."""
+    """Set `data.device_batch_size` for inference, unless the user set it."""
     if not data.automatic_passes or device.type != "cuda":
         return
 
@@ -69,7 +71,7 @@ def size_inference_passes(
 
 
 def _images_that_fit(trial: Callable[[], None], device: torch.device, reserved: int) -> int:
-    """By the peak of a trial on one image, on the rank where they are fewest."""
+    """How many images fit on every rank, judged by the peak memory of a trial on one."""
     torch.cuda.reset_peak_memory_stats(device)
     start = torch.cuda.memory_allocated(device)
     with torch.compiler.set_stance("force_eager"):  # Compiling for this size would be wasted.

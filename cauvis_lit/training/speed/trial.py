@@ -1,4 +1,4 @@
-"""A training pass on made-up images: to time it, to measure its memory, or to capture it."""
+"""A training pass on random images, for timing, measuring memory and capturing graphs."""
 
 import torch
 

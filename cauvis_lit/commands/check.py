@@ -11,11 +11,11 @@ from rich import box
 from rich.table import Column, Table
 from rich.text import Text
 
-from cauvis_lit.data import DetectionData
+from cauvis_lit.data import BaseDetectionData
 from cauvis_lit.data.checks.problems import ERROR, Problem, by_kind, errors_among, printable
 from cauvis_lit.data.checks.survey import SIZES, Survey
 from cauvis_lit.errors import UserError
-from cauvis_lit.training.settings import Settings
+from cauvis_lit.training.data_settings import data_only
 from cauvis_lit.utils.console import err, out
 from cauvis_lit.utils.outputs import OutputFolder
 from cauvis_lit.visualization.contact_sheet import contact_sheet
@@ -24,7 +24,7 @@ _SHOWN = 8  # Files shown for each kind of problem, except errors. The JSON has 
 
 
 def run(arguments: Namespace, overrides: list[str]) -> None:
-    data = Settings(arguments.config or ["custom_small"], overrides).data()
+    data = _data(arguments.config or ["custom_small"], overrides)
     if arguments.out and _in_data(arguments.out, data):
         raise UserError(f"{arguments.out}: --out is within the data, which is only ever read")
     survey = Survey.of(data)
@@ -43,7 +43,15 @@ def run(arguments: Namespace, overrides: list[str]) -> None:
         raise UserError(f"{errors[0]}{more}")
 
 
-def _in_data(folder: Path, data: DetectionData) -> bool:
+def _data(configs: list[str], overrides: list[str]) -> BaseDetectionData:
+    if data := data_only(configs, overrides):
+        return data
+    from cauvis_lit.training.settings import Settings  # Late, because it takes seconds.
+
+    return Settings(configs, overrides).data()
+
+
+def _in_data(folder: Path, data: BaseDetectionData) -> bool:
     roots = [data.root, *data.added.values()]
     # Unresolved paths are compared too, because a link within the data leads to more data.
     return any(
@@ -53,7 +61,7 @@ def _in_data(folder: Path, data: DetectionData) -> bool:
     )
 
 
-def _draw(survey: Survey, data: DetectionData, folder: Path | None) -> Path | None:
+def _draw(survey: Survey, data: BaseDetectionData, folder: Path | None) -> Path | None:
     """Saves the contact sheet. Failing to is an error only if the user named the folder."""
     chosen = folder or Path(f"check-{data.opened_root().resolve().name}")
     if _in_data(chosen, data):

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import cv2
 import numpy as np
-from scipy.ndimage import median_filter
+import scipy
 
 PixelRange = tuple[float, float]  # The values that become black and white.
 
@@ -66,7 +66,9 @@ def _levels(pixels: np.ndarray) -> np.ndarray:
         with np.errstate(over="ignore"):
             smooth = cv2.medianBlur(np.ascontiguousarray(pixels, np.float32), 3)
     else:
-        smooth = median_filter(pixels.astype(np.float64), 3, mode="nearest", axes=(0, 1))
+        smooth = scipy.ndimage.median_filter(
+            pixels.astype(np.float64), 3, mode="nearest", axes=(0, 1)
+        )
     values = smooth[np.isfinite(smooth)]
     return np.union1d(_sample(values), [values.min(), values.max()]) if values.size else np.zeros(1)
 

@@ -1,5 +1,6 @@
 """Finding and reading YAML configs, and merging them with the configs in their `base` key."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -26,21 +27,25 @@ def find_config(name: str, folder: Path = Path()) -> Path:
     return packaged
 
 
-def read_config(path: Path) -> dict[str, Any]:
-    """The file's keys, merged over those of its bases."""
-    return _read_with_bases([path], [])
+def read_config(path: Path, omit: Collection[str] = ()) -> dict[str, Any]:
+    """The file's keys, merged over those of its bases. Packaged files lose the keys in `omit`."""
+    return _read_with_bases([path], [], omit)
 
 
 def as_yaml(values: dict[str, Any]) -> str:
     return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
 
 
-def _read_with_bases(chain: list[Path], bases_read: list[Path]) -> dict[str, Any]:
+def _read_with_bases(
+    chain: list[Path], bases_read: list[Path], omit: Collection[str]
+) -> dict[str, Any]:
     """Reads the last file of `chain`, in which each file is a base of the one before it."""
     path = chain[-1]
     if not isinstance(content := read_yaml(path), dict):
         raise UserError(f"{path}: not a config: it should hold keys such as model and data")
     content = {key: value for key, value in content.items() if value is not None}  # Empty groups.
+    if path.is_relative_to(PACKAGED):
+        content = {key: value for key, value in content.items() if key not in omit}
     if "base" not in content:
         return content
     merged: dict[str, Any] = {}
@@ -57,7 +62,7 @@ def _read_with_bases(chain: list[Path], bases_read: list[Path]) -> dict[str, Any
         bases_read.append(base)
         if len(bases_read) > _MAX_BASES:
             raise UserError(f"{chain[0]}: inherits from more than {_MAX_BASES} configs")
-        merged = _merge(merged, _read_with_bases([*chain, base], bases_read))
+        merged = _merge(merged, _read_with_bases([*chain, base], bases_read, omit))
     return _merge(merged, content)
 
 

@@ -12,6 +12,7 @@ from jsonargparse import ArgumentParser, Namespace
 
 from cauvis_lit.data import BaseDetectionData, DetectionData
 from cauvis_lit.errors import UserError, require_not_negative
+from cauvis_lit.training import data_settings
 from cauvis_lit.training.allowlist import check_classes
 from cauvis_lit.training.checkpoint import Checkpoint
 from cauvis_lit.training.class_specs import (
@@ -39,7 +40,7 @@ GROUPS: dict[str, type] = {
 # Arguments that are derived from others, that `ClassSpecs` parses, or that would break resuming.
 _NOT_PARSED = {
     "model": "classes image_size optimizer lr_scheduler",
-    "data": "seed limits transforms",
+    "data": data_settings.NOT_PARSED,
     "trainer": "accumulate_grad_batches barebones enable_checkpointing fast_dev_run "
     "gradient_clip_algorithm gradient_clip_val limit_predict_batches limit_test_batches min_epochs "
     "min_steps model_registry overfit_batches plugins reload_dataloaders_every_n_epochs "

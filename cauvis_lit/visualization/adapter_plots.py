@@ -8,7 +8,7 @@ from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from PIL import Image
 
-from cauvis_lit.visualization.drawing import render
+from cauvis_lit.visualization.figures import render
 
 _Values = Mapping[str, Any]
 _NOISE = 1e-7  # Below this fraction of the largest value, there is only float32 rounding.

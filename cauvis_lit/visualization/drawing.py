@@ -1,19 +1,17 @@
-"""Drawing boxes, text and plots as PIL images."""
+"""Drawing boxes and text on PIL images."""
 
 import colorsys
-import io
 from collections.abc import Mapping, Sequence
 from functools import cache, lru_cache
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import matplotlib
 import numpy as np
-from matplotlib import font_manager
-from matplotlib.figure import Figure
 from PIL import Image, ImageDraw, ImageFont
 
-_FONT = str(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"))
+_MATPLOTLIB = Path(find_spec("matplotlib").origin).parent  # type: ignore[union-attr, arg-type]
+_FONT = str(_MATPLOTLIB / "mpl-data/fonts/ttf/DejaVuSans.ttf")
 _MAX_NAME_LENGTH = 32
 
 
@@ -39,11 +37,6 @@ def draw_detections(
         picture.paste((0, 0, 0), (left, top), name)
         picture.paste((0, 0, 0), (left + name.width, top), score)
     return picture
-
-
-def render(figure: Figure) -> Image.Image:
-    figure.savefig(file := io.BytesIO(), format="tiff", dpi="figure")
-    return Image.open(file).convert("RGB")
 
 
 @cache
@@ -73,16 +66,8 @@ def text_mask(text: str, size: int) -> Image.Image:
 @cache
 def _font_for(text: str) -> str | None:
     """matplotlib's own font, which has the European scripts, or else a system font."""
-    if _has_glyphs(_FONT, text):
+    if text.isascii() and text.isprintable():
         return _FONT
-    paths = sorted(font_manager.findSystemFonts())
-    return next((path for path in paths if _has_glyphs(path, text)), None)
+    from cauvis_lit.visualization.system_fonts import fonts_for  # Late, to keep `check` fast.
 
-
-def _has_glyphs(path: str, text: str) -> bool:
-    try:
-        font = font_manager.get_font(path)
-    except (OSError, RuntimeError):
-        return False
-    is_fallback = "LastResort" in font.postscript_name  # It claims to have every character.
-    return font.scalable and not is_fallback and all(map(font.get_char_index, map(ord, text)))
+    return next(fonts_for(text, _FONT), None)

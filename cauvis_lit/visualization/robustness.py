@@ -9,7 +9,7 @@ from rich.table import Column, Table
 
 from cauvis_lit.data.corruptions import GROUPS, SEVERITIES
 from cauvis_lit.evaluation.metrics import Grid, Scores, mean_performance
-from cauvis_lit.visualization.drawing import render
+from cauvis_lit.visualization.figures import render
 from cauvis_lit.visualization.table import MIN_DIVISOR, per_cent
 
 

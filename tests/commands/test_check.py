@@ -1,5 +1,8 @@
 import json
+import pickle
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -7,6 +10,9 @@ import pytest
 from PIL import Image
 
 from cauvis_lit.data.checks.splits import SHARED
+from cauvis_lit.errors import UserError
+from cauvis_lit.training.data_settings import data_only
+from cauvis_lit.training.settings import Settings
 from tests.data.exports import TRAIN, VAL, edit, export, picture, put
 from tests.helpers import TINY
 
@@ -110,3 +116,52 @@ def test_neither_the_data_nor_a_users_picture_is_written_to(cli, monkeypatch):
         inside.chdir("d")
         assert "no contact sheet" in cli("check", "--data.root=.").err
     assert files("d") == before
+
+
+def test_it_imports_nothing_heavy():
+    put("mine.yaml", "base: custom_base\ndata: {classes: [dog]}")
+    argv = "check", "-c", "mine.yaml", "--data.root", export("voc", "d", train=TRAIN), "--json"
+    command = [sys.executable, "-X", "importtime", "-m", "cauvis_lit", *argv]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert json.loads(result.stdout)["classes"] == ["dog"]
+    imported = {line.split("|")[-1].strip().split(".")[0] for line in result.stderr.splitlines()}
+    assert "numpy" in imported
+    assert not imported & {"albumentations", "lightning", "matplotlib", "timm", "torch"}
+
+
+@pytest.mark.parametrize(
+    ("config", "option"),
+    [
+        ("custom_small", "--data.reader.skip_broken=true"),
+        ("demo", "--data.domains.night=~/night"),
+        ("sdgod", "--data.reader=AnyFormat"),
+        ("mini_detr", "--data.classes=[a, 7]"),
+    ],
+)
+def test_it_reads_the_data_settings_as_fit_does(config, option):
+    quick, full = data_only([config], [option]), Settings([config], [option]).data()
+    assert pickle.dumps(quick.reader) == pickle.dumps(full.reader)
+    keys = vars(quick).keys() - {"reader", "seen_before", "limits", "transforms"}
+    assert {key: vars(quick)[key] for key in keys} == {key: vars(full)[key] for key in keys}
+
+
+@pytest.mark.parametrize(
+    ("text", "option"),
+    [
+        ("data: {rot: d}", "--data.root=d"),
+        ("data: {reader: {skip_brokn: true}}", "--data.root=d"),
+        ("data: {transforms: [Afine]}", "--data.root=d"),
+        ("data: 3", "--data.root=d"),
+        ("model: {lrr: 1}", "--data.root=d"),
+        ("data: {root: d}", "--data.clases=[a]"),
+        ("data: {root: d}", "--data.batch_size=0"),
+        ("data: {root: d}", "--data.reader=cauvis_lit.data.Voc"),
+        ("data: {root: d}", "--model.head.querys=3"),
+        ("data: {root: d}", "--start_from=absent.ckpt"),
+    ],
+)
+def test_a_bad_setting_gets_the_error_that_fit_gives(text, option, cli):
+    put("mine.yaml", f"base: custom_small\n{text}")
+    with pytest.raises(UserError) as expected:
+        Settings(["mine.yaml"], [option]).data()
+    cli("check", "-c", "mine.yaml", option, error=str(expected.value))

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import cv2
 import numpy as np
-from scipy.sparse.csgraph import minimum_spanning_tree
+import scipy
 
 from cauvis_lit.data.images import measure_image, read_image
 from cauvis_lit.errors import UserError
@@ -47,7 +47,8 @@ def similar_pairs(images: Sequence[str]) -> list[tuple[int, int]]:
     signs, pairs = _signs(perceptual_hashes(images)), dict[tuple[int, int], float]()
     for block in _blocks(signs):
         similarity = np.triu(_similarity(signs[block], signs[block]), 1)
-        tree = minimum_spanning_tree(np.where(similarity >= NEAR, -similarity, 0)).tocoo()
+        weights = np.where(similarity >= NEAR, -similarity, 0)
+        tree = scipy.sparse.csgraph.minimum_spanning_tree(weights).tocoo()
         for row, column, weight in zip(tree.row, tree.col, tree.data, strict=True):
             pairs[block[row], block[column]] = -weight
     # A moving camera changes the hash quickly, but the frames of a clip are named in order.

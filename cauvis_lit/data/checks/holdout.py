@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from scipy.cluster.hierarchy import DisjointSet
+import scipy
 
 from cauvis_lit.data.checks.duplicates import NEAR, nearest, perceptual_hashes, similar_pairs
 from cauvis_lit.data.class_names import fold
@@ -112,7 +112,7 @@ def _linked_pairs(labels: Labels) -> list[tuple[int, int]]:
 
 def _groups(count: int, pairs: Iterable[tuple[int, int]], max_size: int) -> list[list[int]]:
     """The images that the pairs connect. A pair that would make a group too large is skipped."""
-    sets = DisjointSet(range(count))
+    sets = scipy.cluster.hierarchy.DisjointSet(range(count))
     for a, b in pairs:
         if sets.subset_size(a) + sets.subset_size(b) <= max_size:
             sets.merge(a, b)

@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw, ImageOps
 from cauvis_lit.data import Split
 from cauvis_lit.data.images import read_image
 from cauvis_lit.errors import UserError
-from cauvis_lit.visualization.drawing import class_colour, display_name, text_mask
+from cauvis_lit.visualization.drawing import class_colour, display_name, draw_labels, text_mask
 
 _COLUMNS, _ROWS, _WIDTH, _GAP, _FONT_SIZE = 4, 6, 480, 8, 12
 
@@ -36,7 +36,7 @@ def _choose(split: Split, count: int) -> list[int]:
 
 
 def _tile(name: str, split: Split, index: int, classes: Sequence[str]) -> Image.Image:
-    """Boxes that are ignored in training and scoring are white."""
+    """Boxes that are ignored in training and scoring are white. The largest are labelled first."""
     path, truth = split.path(index), split.boxes_of(index)
     try:
         whole = Image.fromarray(read_image(path))
@@ -44,20 +44,14 @@ def _tile(name: str, split: Split, index: int, classes: Sequence[str]) -> Image.
         whole, truth = Image.new("RGB", (_WIDTH, _WIDTH // 2), "grey"), truth.take(slice(0))
     scale = _WIDTH / max(whole.size)
     picture = whole.resize([max(1, round(side * scale)) for side in whole.size], reducing_gap=2)
-    draw, boxes = ImageDraw.Draw(picture), (truth.boxes * scale).tolist()
-    for box, label, difficult in zip(boxes, truth.labels.tolist(), truth.difficult, strict=True):
+    truth = truth.take(
+        np.argsort(-(truth.boxes[:, 2:] - truth.boxes[:, :2]).prod(1), kind="stable")
+    )
+    draw, boxes, labels = ImageDraw.Draw(picture), truth.boxes * scale, truth.labels.tolist()
+    for box, label, difficult in zip(boxes.tolist(), labels, truth.difficult, strict=True):
         draw.rectangle(box, outline="white" if difficult else class_colour(label), width=2)
-    covered = np.zeros(picture.size[::-1], bool)
-    # The largest boxes get their names first, and no name hides another.
-    for row in np.argsort(-(truth.boxes[:, 2:] - truth.boxes[:, :2]).prod(1), kind="stable"):
-        label = int(truth.labels[row])
-        text = text_mask(display_name(classes[label], label), _FONT_SIZE)
-        left = max(0, min(int(boxes[row][0]), picture.width - text.width))
-        top = max(0, int(boxes[row][1]) - text.height)
-        if not (spot := covered[top : top + text.height, left : left + text.width]).any():
-            spot[:] = True
-            picture.paste(class_colour(label), (left, top, left + text.width, top + text.height))
-            picture.paste((0, 0, 0), (left, top), text)
+    names = [[display_name(classes[label], label)] for label in labels]
+    draw_labels(picture, boxes, truth.labels, names, _FONT_SIZE)
     caption = text_mask(
         f"{display_name(name, 0)}: {display_name(path.name, index)}", _FONT_SIZE + 2
     )

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from cauvis_lit.visualization.label_layout import place_labels
+
 _MATPLOTLIB = Path(find_spec("matplotlib").origin).parent  # type: ignore[union-attr, arg-type]
 _FONT = str(_MATPLOTLIB / "mpl-data/fonts/ttf/DejaVuSans.ttf")
 _MAX_NAME_LENGTH = 32
@@ -18,25 +20,43 @@ _MAX_NAME_LENGTH = 32
 def draw_detections(
     image: np.ndarray, detections: Sequence[Mapping[str, Any]], classes: Sequence[str]
 ) -> Image.Image:
-    """Draws boxes with their class and score. The first detection ends up on top.
+    """Draws boxes with their class and score. In a crowd, the first detections get the labels.
 
-    torchvision's `draw_bounding_boxes` does not scale its font, and cuts labels off at the edge.
+    torchvision's `draw_bounding_boxes` does not scale its font, and its labels hide other boxes.
     """
     picture = Image.fromarray(image)
     draw, size = ImageDraw.Draw(picture), max(11, round(sum(picture.size) / 140))
-    items = [(item, classes.index(item["label"])) for item in reversed(detections)]
-    for item, label in items:
-        draw.rectangle(item["box"], outline=class_colour(label), width=max(2, size // 6))
-    for item, label in items:  # Text comes last, so that no line crosses it.
-        name = text_mask(display_name(item["label"], label), size)
-        score = text_mask(f"{item['score']:.2f}", size)
-        width, height = name.width + score.width, name.height
-        left = max(0, min(int(item["box"][0]), picture.width - width))
-        top = max(0, int(item["box"][1]) - height)
-        picture.paste(class_colour(label), (left, top, left + width, top + height))
-        picture.paste((0, 0, 0), (left, top), name)
-        picture.paste((0, 0, 0), (left + name.width, top), score)
+    boxes, labels, texts = [], [], []
+    for item in detections:
+        boxes.append(item["box"])
+        labels.append(classes.index(item["label"]))
+        texts.append((display_name(item["label"], labels[-1]), f"{item['score']:.2f}"))
+    for box, label in zip(boxes[::-1], labels[::-1], strict=True):
+        draw.rectangle(box, outline=class_colour(label), width=max(2, size // 6))
+    draw_labels(picture, np.reshape(boxes, (-1, 4)), np.array(labels), texts, size)
     return picture
+
+
+def draw_labels(
+    picture: Image.Image,
+    boxes: np.ndarray,
+    labels: np.ndarray,
+    texts: Sequence[Sequence[str]],
+    size: int,
+) -> None:
+    """Writes a label beside each xyxy box that has room for one. Each class gets one first.
+
+    A label's text comes in parts, such as a name and a score, so that each is rendered only once.
+    """
+    masks = [[text_mask(part, size) for part in text] for text in texts]
+    sizes = [(sum(mask.width for mask in parts), parts[0].height) for parts in masks]
+    layout = place_labels(boxes.astype(int), np.reshape(sizes, (-1, 2)), picture.size, labels)
+    for row in np.flatnonzero(layout.shown):
+        (left, top), colour = layout.corners[row].tolist(), class_colour(int(labels[row]))
+        for mask in masks[row]:
+            picture.paste(colour, (left, top, left + mask.width, top + mask.height))
+            picture.paste((0, 0, 0), (left, top), mask)
+            left += mask.width
 
 
 @cache

@@ -11,7 +11,6 @@ import numpy as np
 from matplotlib.ticker import MaxNLocator
 
 from cauvis_lit.evaluation.analysis import RECALLS, THRESHOLDS, Analysis
-from cauvis_lit.evaluation.metrics import METRICS
 from cauvis_lit.loss.criterion import TERMS
 from cauvis_lit.visualization.report.history import History
 
@@ -61,7 +60,7 @@ def class_chart(analysis: Analysis, classes: Sequence[str], labels: Sequence[int
     return _chart(kind, lines, (100, 100))
 
 
-def training_charts(history: History, step: int) -> list[Chart]:
+def training_charts(history: History, step: int, metrics: Sequence[str]) -> list[Chart]:
     """The logged losses, scores and learning rate, with a mark at the checkpoint's step."""
     # Training scores only the source domain. `best/<domain>/…` holds the final scores, not a curve.
     scores = [name for name in history if name.endswith("/ap50")]
@@ -69,7 +68,7 @@ def training_charts(history: History, step: int) -> list[Chart]:
     source = max(scores, key=lambda name: len(history[name]), default="").removesuffix("/ap50")
     groups = {
         "loss": {"loss": "loss"},
-        "scores": {key: f"{source}/{key}" for key in METRICS},
+        "scores": {key: f"{source}/{key}" for key in metrics},
         "lr": {"lr": "lr"},
     }
     for term in TERMS:

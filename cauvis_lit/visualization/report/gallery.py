@@ -16,17 +16,19 @@ from cauvis_lit.evaluation.analysis import Outcomes
 from cauvis_lit.evaluation.voc import best_boxes
 from cauvis_lit.ground_truth import GroundTruth
 from cauvis_lit.structures import BACKGROUND, Detections
+from cauvis_lit.visualization.label_layout import Layout, place_labels
 
 _SIDES = 960, 720, 540, 400, 300, 200  # Tried in turn until the JPEG fits its budget.
-_MAX_BOXES = 80  # Per image.
-_LABEL_SIZE = 30, 12  # A label's width and height, in per cent of a thumbnail.
+# From style.css, in pixels: the space of a thumbnail and of an enlarged image, and a character's.
+_THUMBNAIL, _ENLARGED, _CHARACTER = (300, 360), (900, 700), (6, 14)
 
 
 class Box(NamedTuple):
     kind: str  # correct, missed, false or misclassified
     text: str
     xywh: list[float]  # Left, top, width and height, in per cent of the image.
-    shown: str  # When its text is shown: always, enlarged or hovered.
+    spots: tuple[int, int]  # Its label's `Layout.spots`, in the thumbnail and when enlarged.
+    shown: tuple[bool, bool]  # In each of those. Otherwise the label needs a hover.
 
 
 class Picture(NamedTuple):
@@ -38,7 +40,9 @@ class Picture(NamedTuple):
     problem: str = ""  # Why there is no image.
 
 
-def make_picture(split: Split, outcomes: Outcomes, classes: Sequence[str], budget: int) -> Picture:
+def make_picture(
+    split: Split, outcomes: Outcomes, classes: Sequence[str], budget: int, max_boxes: int
+) -> Picture:
     """One image's outcomes, with a JPEG of about `budget` bytes that has no metadata."""
     path = split.path(int(outcomes.images[0]))
     actual, predicted = outcomes.actual, outcomes.predicted
@@ -50,10 +54,8 @@ def make_picture(split: Split, outcomes: Outcomes, classes: Sequence[str], budge
         return Picture(path.name, Counter(kinds), [], problem=str(error).removeprefix(f"{path}: "))
     corners = (100 * outcomes.boxes / np.tile(image.size, 2)).clip(0, 100)
     xywh = np.hstack([corners[:, :2], (corners[:, 2:] - corners[:, :2]).clip(min=0)])
-    boxes, rows = [], np.lexsort([-xywh[:, 2:].prod(1), actual == predicted])[:_MAX_BOXES]
-    shown = dict.fromkeys(_without_overlap(3 * xywh, rows), "enlarged")
-    shown |= dict.fromkeys(_without_overlap(xywh, rows[actual[rows] != predicted[rows]]), "always")
-    duplicates = _duplicates(outcomes)
+    rows = np.lexsort([-xywh[:, 2:].prod(1), actual == predicted])
+    texts, duplicates = [], _duplicates(outcomes)
     for row in rows:
         kind, name = kinds[row], classes[actual[row]]
         text = f"{classes[predicted[row]]} {outcomes.scores[row]:.2f}"
@@ -63,7 +65,14 @@ def make_picture(split: Split, outcomes: Outcomes, classes: Sequence[str], budge
             text += f", is {name}"
         elif kind == "false" and duplicates[row]:  # Otherwise it looks like a true positive.
             text += ", a duplicate"
-        boxes.append(Box(kind, text, xywh[row].round(1).tolist(), shown.get(row, "hovered")))
+        texts.append(text)
+    small, large = (_layout(corners[rows], texts, image, size) for size in (_THUMBNAIL, _ENLARGED))
+    boxes = []
+    for i, row in enumerate(rows[:max_boxes]):
+        # A thumbnail labels only the errors.
+        shown = small.shown[i] and kinds[row] != "correct", large.shown[i]
+        spots = small.spots[i], large.spots[i]
+        boxes.append(Box(kinds[row], texts[i], xywh[row].round(1).tolist(), spots, shown))
     for side in _SIDES:
         image.thumbnail((side, side))
         image.save(file := io.BytesIO(), "JPEG", quality=75, optimize=True)
@@ -82,10 +91,10 @@ def _duplicates(outcomes: Outcomes) -> np.ndarray:
     return best_boxes(detections, truth) >= 0
 
 
-def _without_overlap(xywh: np.ndarray, rows: np.ndarray) -> list[int]:
-    """The rows whose labels would not cover the label of an earlier row."""
-    chosen: list[int] = []
-    for row in rows.tolist():
-        if (abs(xywh[chosen, :2] - xywh[row, :2]) > _LABEL_SIZE).any(1).all():
-            chosen.append(row)
-    return chosen
+def _layout(
+    corners: np.ndarray, texts: Sequence[str], image: Image.Image, space: tuple[int, int]
+) -> Layout:
+    """The labels of boxes that are in per cent, when the image is fitted into this space."""
+    width, height = np.multiply(image.size, np.divide(space, image.size).min())
+    sizes = np.reshape([(len(text) + 1, 1) for text in texts], (-1, 2)) * _CHARACTER
+    return place_labels(corners * np.tile((width, height), 2) / 100, sizes, (width, height))

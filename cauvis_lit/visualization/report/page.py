@@ -10,17 +10,16 @@ import jinja2
 
 from cauvis_lit.data import Split
 from cauvis_lit.evaluation.analysis import THRESHOLDS, Analysis
-from cauvis_lit.evaluation.metrics import METRICS
 from cauvis_lit.utils.outputs import OutputFolder
 from cauvis_lit.visualization.report.charts import class_chart, domain_charts, training_charts
 from cauvis_lit.visualization.report.gallery import make_picture
 from cauvis_lit.visualization.report.history import read_history
 from cauvis_lit.visualization.report.tables import class_rates, confusion_matrix, main_labels
-from cauvis_lit.visualization.table import MIN_DIVISOR, per_cent
+from cauvis_lit.visualization.table import MIN_DIVISOR, per_cent, shown_metrics
 
 _HEADING = b"<!DOCTYPE html>\n<!-- Written by cauvis-lit, which replaces it at each scoring. -->\n"
 _CURVES, _MATRIX = 10, 20  # The most classes in a chart, and in a confusion matrix.
-_PICTURES, _PICTURE_BYTES = 60, 1_800_000  # The limits for the whole page.
+_PICTURES, _PICTURE_BYTES, _BOXES = 60, 1_800_000, 4800  # The limits for the whole page.
 
 
 def write_report(
@@ -37,17 +36,18 @@ def write_report(
     domains = _domains(metrics, analyses, splits)
     source, (history, log_problem) = domains[0], read_history(run)
     unseen = [row for row in domains if row["unseen"] and row["scores"]["ap50"] is not None]
-    threshold = source["analysis"].threshold
+    threshold, shown = source["analysis"].threshold, shown_metrics(metrics)
     page = _template().render(
         run=run.resolve().name,
         metrics=metrics,
+        shown=shown,
         domains=domains,
         source=source,
         weakest=min(unseen, key=lambda row: row["scores"]["ap50"], default=None),
         unseen=len(unseen),
         threshold=threshold,
         charts=domain_charts(analyses, threshold),
-        training=training_charts(history, metrics["checkpoint_step"]),
+        training=training_charts(history, metrics["checkpoint_step"], shown),
         log_problem=log_problem,
     )
     with folder.writing(name := folder.free_name("report.html")) as file:
@@ -61,7 +61,8 @@ def _domains(
     """The template's values for each domain. All show the same classes, for comparison."""
     curves, matrix = (main_labels(analyses.values(), limit) for limit in (_CURVES, _MATRIX))
     worst = {name: item.worst[: _PICTURES // len(analyses) or 1] for name, item in analyses.items()}
-    budget = _PICTURE_BYTES // max(1, sum(map(len, worst.values())))
+    count = max(1, sum(map(len, worst.values())))
+    limits = _PICTURE_BYTES // count, _BOXES // count
     domains = []
     for name, analysis in analyses.items():
         scores, rates = metrics["domains"][name], analysis.rates
@@ -78,7 +79,7 @@ def _domains(
                 "class_rates": class_rates(analysis, len(classes)).tolist(),
                 "chart": class_chart(analysis, classes, curves) if analysis.curves else None,
                 "matrix": confusion_matrix(analysis, classes, matrix),
-                "pictures": [make_picture(splits[name], i, classes, budget) for i in worst[name]],
+                "pictures": [make_picture(splits[name], i, classes, *limits) for i in worst[name]],
             }
         )
     return domains
@@ -94,5 +95,5 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
     )
     environment.filters |= {"per_cent": per_cent, "grouped": "{:,}".format}
-    environment.globals.update(METRICS=METRICS, MIN_DIVISOR=MIN_DIVISOR, zip=zip, isnan=math.isnan)
+    environment.globals.update(MIN_DIVISOR=MIN_DIVISOR, zip=zip, isnan=math.isnan)
     return environment.get_template("page.html")

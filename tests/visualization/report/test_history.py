@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 
+from cauvis_lit.evaluation.metrics import METRICS
 from cauvis_lit.visualization.report.charts import training_charts
 from cauvis_lit.visualization.report.history import read_history
 
@@ -47,13 +48,13 @@ def test_the_logs_of_earlier_runs_are_left_out():
 @pytest.mark.parametrize("source", ["day", "best"])
 def test_final_scores_are_not_drawn_as_a_curve(source):
     history, _ = read(f"best/{source}/ap50,{source}/ap50,step\n0.25,,8\n,1,4\n")
-    [chart] = training_charts(history, 8)
+    [chart] = training_charts(history, 8, METRICS)
     [line] = chart.lines
     assert (line.name, line.x.tolist(), line.y.tolist(), chart.mark) == ("ap50", [0.5], [1], 1)
 
 
 def test_a_long_log_is_averaged_to_few_points():
-    [chart] = training_charts({"loss": {step: 1 + step % 2 for step in range(10_000)}}, 0)
+    [chart] = training_charts({"loss": {step: 1 + step % 2 for step in range(10_000)}}, 0, METRICS)
     [line] = chart.lines
     assert len(line.y) == 250
     assert line.y * float(chart.ticks[1][1]) == pytest.approx(1.5)

@@ -4,12 +4,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
+from rich.console import Console
 
 from cauvis_lit.evaluation.analysis import analyse_domain
 from cauvis_lit.evaluation.metrics import METRICS, score_domain, summarise
 from cauvis_lit.utils.outputs import OutputFolder
 from cauvis_lit.visualization.report import write_report
 from cauvis_lit.visualization.report.tables import class_rates, confusion_matrix, main_labels
+from cauvis_lit.visualization.table import metrics_table
 from tests.helpers import as_boxes
 
 A, B = (10, 20, 50, 60), (100, 20, 150, 60)
@@ -77,6 +79,28 @@ def test_a_false_positive_on_a_detected_object_of_its_class_is_called_a_duplicat
     detections = [(0, 0, *A, 0.9), (0, 0, *A, 0.8), (0, 1, *A, 0.7), (0, 0, *B, 0.6)]
     parts = set(Page(report({"day": DAY, "night": (DAY[0], detections)})).parts)
     assert {"car 0.90", "car 0.80, a duplicate", "bus 0.70", "car 0.60"} <= parts
+
+
+@pytest.mark.parametrize(("min_size", "shown"), [(0, False), (45, True)])
+def test_the_papers_metric_is_shown_only_if_it_differs_from_ap50(min_size, shown, capsys):
+    def score(*arguments):
+        return score_domain(*arguments[:-1], min_size)
+
+    page = Page(report({"day": DAY, "night": NIGHT}, score=score))
+    truth, detections = as_boxes(*NIGHT)
+    Console().print(metrics_table(summarise({"night": score(detections, truth, 2, "ab", 0)})))
+    for text in (page.text, capsys.readouterr().out):
+        assert ("ap50_published" in text, "map_50" in text) == (shown, True)
+
+
+def test_a_crowd_of_errors_shows_few_labels_until_it_is_enlarged():
+    corners = [(x, y) for x in range(0, 200, 12) for y in range(0, 48, 12)]
+    truth = [(0, 0, x, y, x + 8, y + 8, 0) for x, y in corners]
+    tags = Page(report({"day": DAY, "crowd": (truth, [])})).tags
+    boxes = [more["class"].split() for _, more in tags if "box missed " in more.get("class", "")]
+    small, large = (sum(size in box for box in boxes) for size in ("small", "large"))
+    assert len(boxes) == len(corners)
+    assert 0 < small < len(corners) / 4 < large
 
 
 def test_it_needs_nothing_else_and_names_no_folder():
@@ -149,7 +173,7 @@ def test_a_thousand_classes_in_ten_domains_make_a_small_page():
     domains = dict.fromkeys("abcdefghij", (truth, detections))
     path = report(domains, classes, Images(size=(1000, 600)), score)
     assert path.stat().st_size < 5e6
-    assert all(part in path.read_text() for part in ("980 more", classes[-1], "(80 are drawn)"))
+    assert all(part in path.read_text() for part in ("980 more", classes[-1], "(240 are drawn)"))
 
 
 def test_rare_classes_share_a_row_and_a_column():

@@ -1,5 +1,6 @@
 """The whole detector: backbone → neck → head."""
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torchvision.ops import box_convert
@@ -8,9 +9,10 @@ from cauvis_lit.backbone import Adapter, Backbone, Neck
 from cauvis_lit.errors import UserError
 from cauvis_lit.heads import Head
 from cauvis_lit.layers.nms import suppress_duplicates
+from cauvis_lit.layers.tiles import merge_tiles
 from cauvis_lit.structures import BatchDetections, Predictions, Targets
 
-MAX_DETECTIONS = 300
+_MIN_TILES = 4  # In a forward pass.
 
 
 class Detector(nn.Module):
@@ -18,6 +20,8 @@ class Detector(nn.Module):
 
     mean: Tensor
     std: Tensor
+    max_detections = 300
+    """For each image."""
 
     def __init__(self, backbone: Backbone, neck: Neck, head: Head, nms_iou: float = 1.0) -> None:
         super().__init__()
@@ -39,7 +43,9 @@ class Detector(nn.Module):
         for part in (self.backbone, self.head):
             if not part.takes_padding:
                 name = type(part).__name__
-                raise UserError(f"data.longest_side must be null: {name} takes only square images")
+                raise UserError(
+                    f"data.longest_side must be null: {name} takes images of one size only"
+                )
         rows, columns = (torch.arange(n, device=images.device) for n in images.shape[2:])
         pixel_mask = (rows < extents[:, 1:])[:, :, None] & (columns < extents[:, :1])[:, None]
         return self.head(
@@ -51,18 +57,41 @@ class Detector(nn.Module):
 
     @torch.no_grad()
     def detect(
-        self, images: Tensor, sizes: Tensor, extents: Tensor | None = None
+        self,
+        images: Tensor,
+        sizes: Tensor,
+        extents: Tensor | None = None,
+        windows: list[np.ndarray] | None = None,
     ) -> BatchDetections:
-        """The top-scoring pairs of query and class. Sizes [B, 2] are the original w, h."""
+        """Each image's detections, in its original pixels. See `Inputs` for the arguments."""
+        if windows is None:
+            return self.detect_batch(images, sizes, extents)
+        step = max(_MIN_TILES, len(windows))
+        passes = [
+            self.detect_batch(images[part], sizes[part], None if extents is None else extents[part])
+            for part in (slice(start, start + step) for start in range(0, len(images), step))
+        ]
+        counts = [len(item) for item in windows]
+        by_image = [torch.cat(column).split(counts) for column in zip(*passes, strict=True)]
+        merged = [
+            merge_tiles(BatchDetections(*tiles), item, self.max_detections)
+            for *tiles, item in zip(*by_image, windows, strict=True)
+        ]
+        return BatchDetections(*map(torch.cat, zip(*merged, strict=True)))
+
+    def detect_batch(
+        self, images: Tensor, sizes: Tensor, extents: Tensor | None
+    ) -> BatchDetections:
+        """The top-scoring pairs of query and class, from one forward pass."""
         output = self(images, None, extents).decoder
         logits = output.logits[-1]
         if output.softmax:  # A softmax gives each query one class.
             scores, labels = logits.softmax(-1)[..., :-1].max(-1)
-            scores, queries = scores.topk(min(MAX_DETECTIONS, scores.shape[1]))
+            scores, queries = scores.topk(min(self.max_detections, scores.shape[1]))
             labels = labels.gather(1, queries)
         else:
             scores, classes = logits.sigmoid().flatten(1), logits.shape[-1]
-            scores, best = scores.topk(min(MAX_DETECTIONS, scores.shape[1]))
+            scores, best = scores.topk(min(self.max_detections, scores.shape[1]))
             queries, labels = best // classes, best % classes
         boxes = output.boxes[-1].gather(1, queries[..., None].expand(-1, -1, 4))
         boxes = box_convert(boxes, "cxcywh", "xyxy").clamp(0, 1) * sizes.repeat(1, 2)[:, None]

@@ -18,6 +18,13 @@ PADDING = -2
 
 _SLOT_MULTIPLE = 32
 
+Size = int | tuple[int, int]
+"""The side of a square, or a width and a height."""
+
+
+def width_and_height(size: Size) -> tuple[int, int]:
+    return (size, size) if isinstance(size, int) else (size[0], size[1])
+
 
 class Targets:
     """A batch's ground truth. It stays on the CPU, so reading it never stalls a GPU.
@@ -82,9 +89,14 @@ class Inputs(NamedTuple):
     images: Tensor  # [B, 3, H, W], RGB bytes
     sizes: Tensor  # [B, 2] integers, the original width and height
     extents: Tensor | None  # [B, 2] integers, the width and height before padding, if any
+    windows: list[np.ndarray] | None = None
+    """If set, the rows above are tiles, and these are the windows [T, 4] of each whole image."""
 
     def on(self, device: torch.device) -> "Inputs":
-        moved: list[Any] = [t if t is None else t.to(device, non_blocking=True) for t in self]
+        moved: list[Any] = [
+            part.to(device, non_blocking=True) if isinstance(part, Tensor) else part
+            for part in self
+        ]
         return Inputs(*moved)
 
 

@@ -21,7 +21,7 @@ class Adapter(nn.Module):
 
 
 class Backbone(nn.Module):
-    """Turns normalised images [B, 3, H, W] into maps [B, C, h, w]. It is built from H = W."""
+    """Turns normalised images [B, 3, H, W] into maps [B, C, h, w]. It is built from a `Size`."""
 
     channels: list[int]
     """C of each map."""

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from cauvis_lit.backbone.interfaces import Backbone
 from cauvis_lit.backbone.weights import find_weights, hash_weights, read_weights
 from cauvis_lit.errors import UserError
+from cauvis_lit.structures import Size
 
 
 class ResNet(Backbone):
@@ -29,7 +30,7 @@ class ResNet(Backbone):
 
     def __init__(
         self,
-        image_size: int,
+        image_size: Size,
         name: str = "resnet50.tv_in1k",
         taps: Sequence[int] = (4,),
         pretrained: bool = True,

@@ -19,6 +19,7 @@ from cauvis_lit.backbone.weights import (
     read_weights,
 )
 from cauvis_lit.errors import UserError, full_message, require_not_negative
+from cauvis_lit.structures import Size, width_and_height
 
 PATCH = 16
 
@@ -27,7 +28,7 @@ class FrozenViT(Backbone):
     """The patch tokens after some blocks, as maps at a stride of 16.
 
     Args:
-        image_size: The side of the input, a multiple of 16.
+        image_size: The input's side, or its width and height, in multiples of 16.
         adapter: The trainable module that follows every block.
         name: The model's name in timm.
         taps: The blocks, counted from 0, whose output becomes a map.
@@ -38,7 +39,7 @@ class FrozenViT(Backbone):
 
     def __init__(
         self,
-        image_size: int,
+        image_size: Size,
         adapter: Callable[[int], Adapter] | None = None,
         name: str = "vit_large_patch14_dinov2.lvd142m",
         taps: Sequence[int] = (7, 11, 15, 23),
@@ -47,9 +48,10 @@ class FrozenViT(Backbone):
         low_rank: int = 0,
     ) -> None:
         super().__init__()
-        if image_size % PATCH:
-            raise UserError(f"data.image_size: {image_size} is not a multiple of {PATCH}")
-        self.vit = _empty_vit(name, image_size)
+        width, height = width_and_height(image_size)
+        if odd := [side for side in (width, height) if side % PATCH]:
+            raise UserError(f"data.image_size: {odd[0]} is not a multiple of {PATCH}")
+        self.vit = _empty_vit(name, (height, width))
         if not taps or list(taps) != sorted(set(taps) & set(range(len(self.vit.blocks)))):
             raise UserError(
                 f"model.backbone.taps: {list(taps)} must be rising block numbers of {name}, "
@@ -57,7 +59,7 @@ class FrozenViT(Backbone):
             )
         self.taps = tuple(taps)
         self.channels = [self.vit.embed_dim] * len(taps)
-        self.grid = (image_size // PATCH, image_size // PATCH)
+        self.grid = (height // PATCH, width // PATCH)
         self.adapter = adapter(self.vit.embed_dim) if adapter else None
         if pretrained:
             self._load_pretrained(name, find_weights(name, weights))
@@ -121,7 +123,7 @@ def resize_positions(
     return torch.cat([positions[:, :1], square.flatten(2).mT], 1)
 
 
-def _empty_vit(name: str, image_size: int) -> VisionTransformer:
+def _empty_vit(name: str, shape: tuple[int, int]) -> VisionTransformer:
     """The architecture without storage, since initialising weights that a file replaces is slow."""
     if not timm.is_model(name):
         raise UserError(f"model.backbone.name: timm has no model {name}")
@@ -129,7 +131,7 @@ def _empty_vit(name: str, image_size: int) -> VisionTransformer:
         with torch.device("meta"):
             vit = timm.create_model(
                 name,
-                img_size=image_size,
+                img_size=shape,
                 patch_size=PATCH,
                 dynamic_img_size=False,
                 num_classes=0,

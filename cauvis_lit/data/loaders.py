@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 from cauvis_lit.data.images import read_image, read_pixels
 from cauvis_lit.data.mosaic import Mosaics
 from cauvis_lit.data.pixel_range import PixelRange, find_range
+from cauvis_lit.data.random_tile import random_tile
 from cauvis_lit.data.sampler import RankSampler, Share, derive_seed
 from cauvis_lit.data.split import Split
 from cauvis_lit.data.transforms import Pipeline
@@ -59,6 +60,8 @@ class TrainingSteps(Dataset[Step]):
         truth = self.split.boxes_of(index)
         truth = truth.take(~truth.difficult)
         image = read_image(self.split.path(index), self.pipeline.pixel_range)
+        if self.pipeline.tile:
+            image, truth = random_tile(image, truth, self.pipeline.view_shape(image), random)
         return self.pipeline.augment(image, truth.boxes, truth.labels, seed)
 
 

@@ -27,8 +27,9 @@ from cauvis_lit.data.sampler import RankSampler, Share, StepPlan, deal_batches, 
 from cauvis_lit.data.split import Reader, Split
 from cauvis_lit.data.transforms import Pipeline
 from cauvis_lit.errors import UserError, require_fraction, require_not_negative, require_positive
-from cauvis_lit.structures import Step
+from cauvis_lit.structures import Size, Step, width_and_height
 
+_MIN_TILE = 32
 _Runner = lightning.Trainer | lightning.Fabric
 # With fewer types, jsonargparse would replace an item such as 1.5 with the whole list.
 _Names = list[str | int | float | bool | None] | str
@@ -44,7 +45,8 @@ class DetectionData(lightning.LightningDataModule):
         root: The data's folder.
         reader: Reads the data's format.
         classes: The class names, in the order of the model's outputs. By default, the data's.
-        image_size: Images are stretched to a square of this side, unless `longest_side` is set.
+        image_size: Images are resized to a square of this side, or to this [width, height], unless
+            `longest_side` is set.
         batch_size: The images in one optimiser step, over all devices.
         device_batch_size: The most images in one forward pass. By default, `fit` takes as many as
             fit in a GPU's free memory, and 1 on a CPU; the result then does not depend on it.
@@ -66,6 +68,8 @@ class DetectionData(lightning.LightningDataModule):
         transforms: albumentations transforms, each by `class_path`. They run on every training
             image before it is resized, and geometric ones move the boxes too.
         limits: `max_epochs` and `max_steps`, for a loop that has no Trainer to ask.
+        tile_size: If set, images are cut into overlapping tiles of this side or [width, height], in
+            their own pixels, and each tile is resized to `image_size`. It is for small objects.
     """
 
     trainer: lightning.Trainer
@@ -75,7 +79,7 @@ class DetectionData(lightning.LightningDataModule):
         root: str | None,
         reader: Reader,
         classes: _Names | None = None,
-        image_size: int = 640,
+        image_size: Size = 640,
         batch_size: int = 8,
         device_batch_size: int | None = None,
         flip_probability: float | None = None,
@@ -90,9 +94,14 @@ class DetectionData(lightning.LightningDataModule):
         pixel_range: tuple[float, float] | None = None,
         transforms: Sequence[Callable[[], Any]] = (),
         limits: tuple[int, int] = (-1, -1),
+        tile_size: Size | None = None,
     ) -> None:
         super().__init__()
-        require_positive("data", image_size=image_size, batch_size=batch_size)
+        require_positive(
+            "data", image_size=min(width_and_height(image_size)), batch_size=batch_size
+        )
+        if tile_size is not None and min(width_and_height(tile_size)) < _MIN_TILE:
+            raise UserError(f"data.tile_size: a side must be {_MIN_TILE} pixels or more")
         self.automatic_passes = device_batch_size is None
         device_batch_size = 1 if device_batch_size is None else device_batch_size
         require_positive("data", device_batch_size=device_batch_size)
@@ -100,8 +109,13 @@ class DetectionData(lightning.LightningDataModule):
         require_not_negative("data", num_workers=num_workers or 0)
         require_fraction("data", flip_probability=flip_probability or 0, photometric=photometric)
         require_fraction("data", mosaic=mosaic)
-        if longest_side is not None and longest_side < image_size:
-            raise UserError(f"data.longest_side: {longest_side} is under image_size, {image_size}")
+        if longest_side is not None:
+            if not isinstance(image_size, int):
+                raise UserError("data.longest_side: with it, data.image_size must be one number")
+            if longest_side < image_size:
+                raise UserError(
+                    f"data.longest_side: {longest_side} is under image_size, {image_size}"
+                )
         if pixel_range and not 0 < pixel_range[1] - pixel_range[0] < math.inf:
             raise UserError(f"data.pixel_range: {list(pixel_range)} is not [lowest, highest]")
         self._classes = None if classes is None else _class_list(classes)
@@ -110,7 +124,9 @@ class DetectionData(lightning.LightningDataModule):
         self.image_size, self.limits = image_size, limits
         self.flip_probability, self.multi_scale = flip_probability, multi_scale
         self.photometric, self.mosaic, self.transforms = photometric, mosaic, transforms
-        self.pipeline = Pipeline(image_size, longest_side=longest_side, pixel_range=pixel_range)
+        self.pipeline = Pipeline(
+            image_size, longest_side=longest_side, pixel_range=pixel_range, tile_size=tile_size
+        )
         """Resizes and batches images for inference."""
         self._has_pixel_range = pixel_range is not None
         self.seen_before = SeenImages()
@@ -262,6 +278,7 @@ class DetectionData(lightning.LightningDataModule):
             self.photometric,
             [build() for build in self.transforms],
             self.pipeline.pixel_range,
+            self.pipeline.tile,
         )
         length = self.total_steps(runner), self.steps_per_epoch(runner)
         return TrainingSteps(self.training_split, pipeline, self.seed, self.mosaic, *length)

@@ -36,7 +36,7 @@ class Mosaics:
         paths = map(self.split.path, self.boxes.images[rows])
         images = (read_image(path, self.pipeline.pixel_range) for path in paths)
         first = next(images)
-        shape = self.pipeline.resized_shape(*first.shape[:2])
+        shape = self.pipeline.resized_shape(*self.pipeline.view_shape(first))
         canvas, boxes, labels = np.zeros((*shape, 3), np.uint8), [], []
         cuts = [pairwise([0, round(side * random.uniform(0.35, 0.65)), side]) for side in shape]
         for row, image, ((top, bottom), (left, right)) in zip(
@@ -55,7 +55,8 @@ class Mosaics:
         whole, sides = np.array(image.shape[1::-1]), np.array(tile.shape[1::-1])
         low, high = self.boxes.boxes[row].reshape(2, 2).clip(0, whole)
         zoom = np.exp(random.uniform(*np.log(_ZOOMS)))
-        window = sides * whole / self.pipeline.resized_shape(*image.shape[:2])[::-1] / zoom
+        view = self.pipeline.view_shape(image)
+        window = sides * view[::-1] / self.pipeline.resized_shape(*view)[::-1] / zoom
         window *= max(1, *(high - low) / window)  # A large object is shrunk to fit.
         window = np.ceil(window).astype(int).clip(1, whole)
         corner = (low - random.random(2) * (window - (high - low))).astype(int)

@@ -13,14 +13,15 @@ from torch import Tensor
 from torchvision.ops import box_convert
 
 from cauvis_lit.errors import UserError, full_message
-from cauvis_lit.structures import Inputs
+from cauvis_lit.layers.tiles import tile_windows
+from cauvis_lit.structures import Inputs, Size, width_and_height
 
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # Otherwise the import asks the network for updates.
 import albumentations
 
 TRANSFORM_TYPES = albumentations.BasicTransform, albumentations.BaseCompose
 
-_SHORTER_SIDES = range(480, 801, 32)  # DETR's, for an image size of 800.
+_FULL, _SCALES = 800, range(480, 801, 32)  # DETR's image size, and its shorter sides in training.
 
 
 class Pipeline:
@@ -31,17 +32,19 @@ class Pipeline:
 
     def __init__(
         self,
-        size: int,
+        size: Size,
         flip_probability: float = 0.0,
         longest_side: int | None = None,
         multi_scale: bool = False,
         photometric: float = 0.0,
         transforms: Sequence[Any] = (),
         pixel_range: tuple[float, float] | None = None,
+        tile_size: Size | None = None,
     ) -> None:
+        self.tile = None if tile_size is None else width_and_height(tile_size)
         self.pixel_range = pixel_range  # For `read_image`.
         self.size, self.longest_side, self.multi_scale = size, longest_side, multi_scale
-        self._resize = albumentations.Resize(size, size, interpolation=cv2.INTER_LINEAR)
+        self._resize = albumentations.Resize(1, 1, interpolation=cv2.INTER_LINEAR)
         self._flip = albumentations.HorizontalFlip(p=flip_probability)
         lighting = [_photometric(photometric)] if photometric else []
         self._built_in = _with_boxes([self._resize, self._flip, *lighting])
@@ -50,8 +53,23 @@ class Pipeline:
 
     def batch(self, images: Sequence[np.ndarray]) -> Inputs:
         """RGB images [H, W, 3] of any sizes, as the arguments of `Detector.detect`."""
+        windows = None
+        if self.tile:
+            windows = [tile_windows(image.shape[1::-1], self.tile) for image in images]
+            images = [
+                image[top:bottom, left:right]
+                for image, its_windows in zip(images, windows, strict=True)
+                for left, top, right, bottom in its_windows
+            ]
         pixels, extents = self.stack([self.resize(image) for image in images])
-        return Inputs(pixels, torch.tensor([image.shape[1::-1] for image in images]), extents)
+        sizes = torch.tensor([image.shape[1::-1] for image in images])
+        return Inputs(pixels, sizes, extents, windows)
+
+    def view_shape(self, image: np.ndarray) -> tuple[int, int]:
+        """The height and width of what the detector sees at once: the image, or a tile of it."""
+        height, width = image.shape[:2]
+        tile = self.tile or (width, height)
+        return min(height, tile[1]), min(width, tile[0])
 
     def stack(self, images: Sequence[Tensor]) -> tuple[Tensor, Tensor | None]:
         """Resized images as one tensor, with their extents unless they are stretched."""
@@ -67,11 +85,12 @@ class Pipeline:
         height, width = self.resized_shape(*image.shape[:2])
         return _channels_first(cv2.resize(image, (width, height), interpolation=cv2.INTER_LINEAR))
 
-    def resized_shape(self, height: int, width: int, size: int | None = None) -> tuple[Any, ...]:
+    def resized_shape(self, height: int, width: int, scale: int = _FULL) -> tuple[Any, ...]:
         """The height and width after resizing. They may be the symbolic sizes of a traced graph."""
         if self.longest_side is None:
-            return self.size, self.size
-        size, limit = size or self.size, self.longest_side
+            return width_and_height(self.size)[::-1]
+        assert isinstance(self.size, int)
+        size, limit = max(1, self.size * scale // _FULL), self.longest_side
         short, long = torch.sym_min(height, width), torch.sym_max(height, width)
         return tuple(
             torch.sym_max(1, torch.sym_min(side * size // short, side * limit // long))
@@ -85,10 +104,10 @@ class Pipeline:
 
         Boxes are clipped to the image, and dropped if nothing is left: albumentations would raise.
         """
-        size = self.size
+        scale = _FULL
         if self.multi_scale:
             generator = np.random.default_rng([seed, 1])  # albumentations gets other streams.
-            size = max(1, size * int(generator.choice(_SHORTER_SIDES)) // _SHORTER_SIDES[-1])
+            scale = int(generator.choice(_SCALES))
             if generator.random() < 0.5:
                 image, boxes = _crop(image, boxes, generator)
         height, width = image.shape[:2]
@@ -98,7 +117,7 @@ class Pipeline:
         if self._custom:
             sample = _apply_custom(self._custom, sample, seed)
         height, width = sample["image"].shape[:2]
-        self._resize.height, self._resize.width = self.resized_shape(height, width, size)
+        self._resize.height, self._resize.width = self.resized_shape(height, width, scale)
         _seed(self._built_in, [seed, 3])
         self._flip.set_random_seed(seed)  # So that flips do not depend on the other transforms.
         result = self._built_in(**sample)

@@ -7,7 +7,7 @@ from torchmetrics.detection import MeanAveragePrecision
 
 from cauvis_lit.structures import Detections, GroundTruth
 
-_MAX_DETECTIONS = 100  # For each image and class.
+_MAX_DETECTIONS = 100  # COCO's limit for each image and class.
 
 
 def coco_precision(detections: Detections, truth: GroundTruth) -> tuple[float | None, float | None]:
@@ -22,12 +22,16 @@ def coco_precision(detections: Detections, truth: GroundTruth) -> tuple[float | 
         return 0.0, 0.0
     detections = detections.take(np.lexsort([-detections.scores, detections.images]))
     rank = np.arange(len(detections.images)) - np.searchsorted(detections.images, detections.images)
-    detections = detections.take(rank < _MAX_DETECTIONS)
+    limit = _MAX_DETECTIONS
+    if np.bincount(truth.images[~truth.difficult]).max() > limit:
+        limit = max(limit, int(rank.max()) + 1)  # Otherwise perfect detections would score under 1.
+    detections = detections.take(rank < limit)
     images = np.union1d(detections.images, truth.images)
     metric = MeanAveragePrecision(
         # COCO's own thresholds. The default ones are rounded to float32, which changes the AP.
         iou_thresholds=np.linspace(0.5, 0.95, 10).tolist(),
         rec_thresholds=np.linspace(0, 1, 101).tolist(),
+        max_detection_thresholds=[1, 10, limit],
         backend="faster_coco_eval",
         sync_on_compute=False,  # The caller has all ranks' detections.
     )

@@ -22,7 +22,7 @@ from cauvis_lit.errors import UserError, require_fraction, require_not_negative,
 from cauvis_lit.heads import Head
 from cauvis_lit.loss import SetLoss
 from cauvis_lit.loss.criterion import TERMS
-from cauvis_lit.structures import BatchDetections, ImageBatch, Step, Targets
+from cauvis_lit.structures import BatchDetections, ImageBatch, Size, Step, Targets
 from cauvis_lit.training.callbacks.ema import EMA
 from cauvis_lit.training.callbacks.evaluation import Evaluator
 from cauvis_lit.training.callbacks.loss_monitor import LossMonitor
@@ -44,7 +44,7 @@ class DetectionModule(lightning.LightningModule):
 
     Args:
         classes: The number of classes.
-        image_size: The side of the input.
+        image_size: The input's side, or its width and height.
         backbone: Turns images into feature maps.
         neck: Turns those maps into the head's feature levels.
         head: Turns the levels into predictions.
@@ -67,13 +67,14 @@ class DetectionModule(lightning.LightningModule):
             `weight_decay` unless its `init_args` have their own.
         lr_scheduler: A torch scheduler, by `class_path`, in place of the built-in drops. Beside
             `class_path`, `interval` is step or epoch, and `monitor` names a metric.
+        max_detections: The most detections in one image.
     """
 
     def __init__(
         self,
         classes: int,
-        image_size: int,
-        backbone: Callable[[int], Backbone],
+        image_size: Size,
+        backbone: Callable[[Size], Backbone],
         neck: Callable[[Sequence[int]], Neck],
         head: Callable[[Sequence[int], int], Head],
         loss: SetLoss = SetLoss(),  # noqa: B008
@@ -89,9 +90,10 @@ class DetectionModule(lightning.LightningModule):
         nms_iou: float | None = None,
         optimizer: ClassSpec | None = None,
         lr_scheduler: ClassSpec | None = None,
+        max_detections: int = 300,
     ) -> None:
         super().__init__()
-        require_positive("model", lr=lr, clip_norm=clip_norm)
+        require_positive("model", lr=lr, clip_norm=clip_norm, max_detections=max_detections)
         require_not_negative(
             "model", backbone_lr_scale=backbone_lr_scale, weight_decay=weight_decay
         )
@@ -105,6 +107,7 @@ class DetectionModule(lightning.LightningModule):
         if nms_iou is None:
             nms_iou = 0.6 if loss.focal.iou_power or getattr(decoder, "cell_matches", 0) else 1.0
         self.detector = Detector(maps, levels, decoder, nms_iou)
+        self.detector.max_detections = max_detections
         self.loss, self.lr, self.backbone_lr_scale = loss, lr, backbone_lr_scale
         self.weight_decay, self.clip_norm, self.muon = weight_decay, clip_norm, muon
         self.optimizer_spec, self.scheduler_spec = optimizer, lr_scheduler
@@ -146,8 +149,9 @@ class DetectionModule(lightning.LightningModule):
             if stage == "predict":
                 return
             raise UserError(f"trainer.{stage} needs datamodule=settings.data(), not dataloaders")
-        for name in ("classes", "image_size"):
-            if own.get(name) not in (None, theirs := getattr(data, name)):
+        size = data.image_size if isinstance(data.image_size, int) else list(data.image_size)
+        for name, theirs in {"classes": data.classes, "image_size": size}.items():
+            if own.get(name) not in (None, theirs):
                 raise UserError(f"data.{name}: the module has {own[name]}, and the data {theirs}")
         if stage == "fit":
             own["pixel_range"] = list(data.pipeline.pixel_range or ()) or None

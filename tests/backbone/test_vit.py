@@ -36,6 +36,15 @@ def test_without_an_adapter_it_is_timms_vit():
     torch.testing.assert_close(tiny(weights="vit.safetensors")(images), expected)
 
 
+def test_on_a_wide_input_it_is_timms_vit_with_resized_positions():
+    theirs = timm.create_model("test_vit", img_size=(32, 96), num_classes=0)
+    save_file(timm.create_model("test_vit", img_size=64).state_dict(), "vit.safetensors")
+    ours, images = tiny(image_size=(96, 32), weights="vit.safetensors"), torch.randn(2, 3, 32, 96)
+    theirs.load_state_dict(ours.vit.state_dict())
+    expected = theirs.forward_intermediates(images, indices=[0, 2], intermediates_only=True)
+    torch.testing.assert_close(ours(images), expected)
+
+
 def test_only_the_adapter_trains_and_tokens_stay_float32_in_bf16():
     backbone = tiny(pretrained=False, adapter=Cauvis)
     trained = {name for name, p in backbone.named_parameters() if p.requires_grad}

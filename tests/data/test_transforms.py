@@ -30,7 +30,7 @@ def test_the_aspect_is_kept_and_one_limit_is_reached(height, width):
 
 
 def test_a_batch_is_padded_at_the_right_and_the_bottom():
-    images, sizes, extents = Pipeline(20, longest_side=40).batch([grey(10, 15), grey(100, 25)])
+    images, sizes, extents, _ = Pipeline(20, longest_side=40).batch([grey(10, 15), grey(100, 25)])
     assert sizes.tolist() == [[15, 10], [25, 100]]
     assert extents.tolist() == [[30, 20], [10, 40]]
     expected = torch.zeros(2, 3, 40, 30, dtype=torch.uint8)
@@ -39,7 +39,7 @@ def test_a_batch_is_padded_at_the_right_and_the_bottom():
 
 
 def test_a_stretched_batch_has_no_extents():
-    images, _, extents = Pipeline(20).batch([grey(10, 15), grey(100, 25)])
+    images, _, extents, _ = Pipeline(20).batch([grey(10, 15), grey(100, 25)])
     assert (images.shape, extents) == ((2, 3, 20, 20), None)
 
 
@@ -99,4 +99,4 @@ def test_the_longest_side_is_checked():
 
 
 def test_a_detector_for_squares_refuses_padding(data, cli):
-    cli("fit", "-c", TINY, "--data.longest_side=64", error="FrozenViT takes only square images")
+    cli("fit", "-c", TINY, "--data.longest_side=64", error="FrozenViT takes images of one size")

@@ -54,6 +54,12 @@ def test_coco_takes_100_of_300_detections_and_voc_takes_all():
     assert metrics["a"]["ap50"] == pytest.approx(1 / 200)
 
 
+def test_perfect_detections_of_a_crowd_score_one():
+    boxes = [(0, 0, 50 * n, 0, 50 * n + 40, 40) for n in range(400)]
+    metrics = score([(*box, 0) for box in boxes], [(*box, 0.9) for box in boxes])
+    assert [metrics[key] for key in METRICS] == pytest.approx([1] * 4)
+
+
 def test_only_the_published_protocol_ignores_small_boxes():
     metrics = score([(0, 0, *BIG, 0), (0, 0, *SMALL, 0)], [(0, 0, *BIG, 0.9)])
     assert (metrics["ap50_published"], metrics["ap50"]) == pytest.approx((1, 6 / 11))

@@ -3,18 +3,18 @@
 import torch
 
 from cauvis_lit.data import DetectionData
-from cauvis_lit.structures import Inputs, Targets, TrainingBatch
+from cauvis_lit.structures import Inputs, Targets, TrainingBatch, width_and_height
 from cauvis_lit.training.module import DetectionModule
 
 _BOXES = 14  # In each image: about the benchmark's mean.
 
 
 def random_images(data: DetectionData, count: int, side: int | None = None) -> Inputs:
-    side = side or data.image_size
+    width, height = width_and_height(side or data.image_size)
     pixels, extents = data.pipeline.stack(
-        torch.randint(256, (count, 3, side, side)).byte().unbind()
+        torch.randint(256, (count, 3, height, width)).byte().unbind()
     )
-    return Inputs(pixels, torch.full((count, 2), side), extents)
+    return Inputs(pixels, torch.tensor([[width, height]] * count), extents)
 
 
 def with_random_boxes(data: DetectionData, inputs: Inputs) -> TrainingBatch:

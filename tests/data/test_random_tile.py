@@ -1,7 +1,7 @@
 import numpy as np
 
 from cauvis_lit.data.random_tile import random_tile
-from cauvis_lit.structures import GroundTruth
+from cauvis_lit.ground_truth import GroundTruth
 
 
 def test_tiles_show_rare_specks_everywhere_in_the_tile_and_some_background():

@@ -3,7 +3,8 @@
 import torch
 
 from cauvis_lit.data import DetectionData
-from cauvis_lit.structures import Inputs, Targets, TrainingBatch, width_and_height
+from cauvis_lit.sizes import width_and_height
+from cauvis_lit.structures import Inputs, Targets, TrainingBatch
 from cauvis_lit.training.module import DetectionModule
 
 _BOXES = 14  # In each image: about the benchmark's mean.

@@ -82,9 +82,14 @@ class Inputs(NamedTuple):
     images: Tensor  # [B, 3, H, W], RGB bytes
     sizes: Tensor  # [B, 2] integers, the original width and height
     extents: Tensor | None  # [B, 2] integers, the width and height before padding, if any
+    windows: list[np.ndarray] | None = None
+    """If set, the rows above are tiles, and these are the windows [T, 4] of each whole image."""
 
     def on(self, device: torch.device) -> "Inputs":
-        moved: list[Any] = [t if t is None else t.to(device, non_blocking=True) for t in self]
+        moved: list[Any] = [
+            part.to(device, non_blocking=True) if isinstance(part, Tensor) else part
+            for part in self
+        ]
         return Inputs(*moved)
 
 

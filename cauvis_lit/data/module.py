@@ -42,7 +42,10 @@ class DetectionData(BaseDetectionData, lightning.LightningDataModule):
     def pipeline(self) -> Pipeline:
         """Resizes and batches images for inference."""
         return Pipeline(
-            self.image_size, longest_side=self.longest_side, pixel_range=self._given_range
+            self.image_size,
+            longest_side=self.longest_side,
+            pixel_range=self._given_range,
+            tile_size=self.tile_size,
         )
 
     def set_pixel_range(self, pixel_range: PixelRange | None) -> None:
@@ -135,6 +138,7 @@ class DetectionData(BaseDetectionData, lightning.LightningDataModule):
             self.photometric,
             [build() for build in self.transforms],
             self.pipeline.pixel_range,
+            self.tile_size,
         )
         length = self.total_steps(runner), self.steps_per_epoch(runner)
         return TrainingSteps(self.training_split, pipeline, self.seed, self.mosaic, *length)

@@ -16,6 +16,6 @@ def test_a_worker_that_hangs_in_its_fork_is_replaced(monkeypatch):
         return pid
 
     monkeypatch.setattr(os, "fork", first_hangs)
-    monkeypatch.setattr("cauvis_lit.data.fork._PATIENCE", 1.0)
+    monkeypatch.setattr("cauvis_lit.data.fork._TIMEOUT_SECONDS", 1.0)
     assert list(make_loader("abc", [2, 0], 1, torch.device("cpu"))) == ["c", "a"]
     assert len(children) >= 2

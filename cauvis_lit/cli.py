@@ -19,7 +19,7 @@ from cauvis_lit.errors import Stopped, UserError, did_you_mean
 from cauvis_lit.utils.streams import outlive_streams
 
 _SETTING = re.compile(
-    r"--(seed_everything|save_every_minutes|start_from|(model|data|speed|trainer)(\.[^=]+)?)"
+    r"--(seed_everything|save_every_minutes|minutes|start_from|(model|data|speed|trainer)(\.[^=]+)?)"
     r"(?P<value>=.*)?",
     re.S,
 )
@@ -31,13 +31,15 @@ _HELP = {
   --data.classes [A,B]              the classes to detect (default: all in the data)
 """,
     "training": """\
-  --data.image_size N               the input's side, a multiple of 16; small objects need more
+  --data.image_size N               the input's side, or [W,H], in multiples of 16
+  --data.tile_size N                cut large images into tiles of this side, for small objects
   --data.batch_size N               images in one optimiser step, over all devices
   --data.flip_probability P         how often a training image is mirrored
   --data.transforms+ NAME           add an albumentations transform, such as Affine
   --model.lr LR                     the learning rate
   --model.optimizer NAME            a torch optimiser, such as SGD
   --model.lr_scheduler NAME         a torch scheduler, such as CosineAnnealingLR
+  --minutes N                       fit the whole run into this time
   --trainer.max_epochs N            how long to train; it can be changed when a run resumes
   --trainer.max_steps N             stop after this many steps, if that is sooner
   --trainer.max_time DD:HH:MM:SS    save and stop after this time

@@ -3,7 +3,7 @@
 import json
 import os
 from argparse import Namespace
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,8 @@ from cauvis_lit.data.checks.problems import ERROR, Problem, by_kind, errors_amon
 from cauvis_lit.data.checks.survey import SIZES, Survey
 from cauvis_lit.errors import UserError
 from cauvis_lit.training.data_settings import data_only
+from cauvis_lit.training.machine import Machine
+from cauvis_lit.training.plan import DEFAULT_CONFIG, Plan, keys_in, make_plan
 from cauvis_lit.utils.console import err, out
 from cauvis_lit.utils.outputs import OutputFolder
 from cauvis_lit.visualization.contact_sheet import contact_sheet
@@ -24,18 +26,23 @@ _SHOWN = 8  # Files shown for each kind of problem, except errors. The JSON has 
 
 
 def run(arguments: Namespace, overrides: list[str]) -> None:
-    data = _data(arguments.config or ["custom_small"], overrides)
+    data, planner = _data_and_planner(arguments.config or [DEFAULT_CONFIG], overrides)
     if arguments.out and _in_data(arguments.out, data):
         raise UserError(f"{arguments.out}: --out is within the data, which is only ever read")
     survey = Survey.of(data)
     sheet = _draw(survey, data, arguments.out) if survey.splits else None
     found: dict[str, Any] = survey.as_dict() | {"contact_sheet": sheet and str(sheet)}
+    can_train = found["usable"] and "training" in map(survey.roles.get, survey.splits)
+    plan = planner() if can_train and not arguments.config else None
+    found["plan"] = plan and plan.as_json()
     if arguments.json:
         print(json.dumps(found, indent=1))
     elif survey.splits or survey.problems[1:]:
         for table in _tables(found["splits"], survey.classes) if survey.splits else ():
             out.print(table)
         _print_problems(survey.problems)
+        if plan:
+            out.print(plan.describe())
         if sheet:
             out.print(f"The contact sheet is {sheet}.")
     if errors := errors_among(survey.problems):
@@ -43,12 +50,16 @@ def run(arguments: Namespace, overrides: list[str]) -> None:
         raise UserError(f"{errors[0]}{more}")
 
 
-def _data(configs: list[str], overrides: list[str]) -> BaseDetectionData:
+def _data_and_planner(
+    configs: list[str], overrides: list[str]
+) -> tuple[BaseDetectionData, Callable[[], Plan]]:
     if data := data_only(configs, overrides):
-        return data
-    from cauvis_lit.training.settings import Settings  # Late, because it takes seconds.
+        return data, lambda: make_plan(data, Machine.detect(), keys_in(overrides))
+    from cauvis_lit.training.run_settings import plan_for  # Late, because these take seconds.
+    from cauvis_lit.training.settings import Settings
 
-    return Settings(configs, overrides).data()
+    settings = Settings(configs, overrides)
+    return settings.data(), lambda: plan_for(settings, overrides)
 
 
 def _in_data(folder: Path, data: BaseDetectionData) -> bool:

@@ -149,6 +149,11 @@ class BaseDetectionData:
         reader = self.reader if isinstance(self.reader, AnyFormat) else AnyFormat()
         return reader.read_whole(self.added[name], self.classes)
 
+    def share_labels(self, other: "BaseDetectionData") -> None:
+        """Take what another object has read from the same data, to avoid reading it again."""
+        shared = "reader", "seen_before", "classes", "training_split", "domains"
+        vars(self).update({name: getattr(other, name) for name in shared})
+
     def opened_root(self) -> Path:
         if self.root is None:
             raise UserError("data.root: not set; name the data's folder with --data.root DIR")

@@ -19,6 +19,7 @@ from cauvis_lit.data.split import Split
 from cauvis_lit.data.transforms import Pipeline
 from cauvis_lit.data.workers import start_worker, worker_context
 from cauvis_lit.structures import ImageBatch, Step, Targets, TrainingBatch
+from cauvis_lit.utils.cores import usable_cores
 
 _MEASURED_IMAGES = 64
 
@@ -99,8 +100,7 @@ def make_loader(
 
 def default_workers(device: torch.device, ranks_on_node: int) -> int:
     """Enough to feed a GPU. A model on the CPU needs few workers, and needs the cores itself."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    share = (cores or 1) // ranks_on_node
+    share = usable_cores() // ranks_on_node
     if os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1":  # Each task may have cores of its own.
         share = int(os.environ.get("SLURM_CPUS_PER_TASK", share))
     return min(2, share // 8) if device.type == "cpu" else max(1, min(8, share - 1))

@@ -114,7 +114,7 @@ class DetectionData(BaseDetectionData, lightning.LightningDataModule):
             return batch  # The module moves one forward pass at a time.
         return super().transfer_batch_to_device(batch, device, loader)
 
-    def epoch_loader(self, epoch: int, fabric: lightning.Fabric) -> DataLoader[Any]:
+    def epoch_loader(self, epoch: int, fabric: _Runner) -> DataLoader[Any]:
         """For your own loop: this rank's share of each optimiser step of the epoch."""
         return self.loader(self.training_steps(fabric), self._plan(fabric).epoch(epoch), fabric)
 

@@ -1,6 +1,7 @@
 """`fit`: what a run adds to `Trainer.fit`. That is its folder, exact resuming and signals."""
 
 import math
+import time
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -14,6 +15,8 @@ from cauvis_lit.distributed.launch import build_trainer, launch
 from cauvis_lit.distributed.precision import DTYPES
 from cauvis_lit.distributed.signals import watch
 from cauvis_lit.errors import UserError, require_positive
+from cauvis_lit.training import private_apis
+from cauvis_lit.training.budget import length_until
 from cauvis_lit.training.callbacks.checkpointing import Resume, RunLength, Saver
 from cauvis_lit.training.callbacks.progress import RunProgress
 from cauvis_lit.training.callbacks.stopping import Interruptions, ValidateLastStep, time_limit
@@ -22,6 +25,7 @@ from cauvis_lit.training.identity import identity, refuse_changes, refuse_early_
 from cauvis_lit.training.loading import download_once, restore_module
 from cauvis_lit.training.log import RunLog
 from cauvis_lit.training.module import DetectionModule
+from cauvis_lit.training.plan import Length
 from cauvis_lit.training.run import Run
 from cauvis_lit.training.seen_images import record_images, trained_on
 from cauvis_lit.training.settings import Settings
@@ -66,6 +70,9 @@ class _Job:
         self.settings, self.run, self.last, self.data = settings, run, last, settings.data()
         self.step = last.global_step if last else 0
         self.saved = last.training if last and last.training else {}
+        self.started, self.budget = time.monotonic(), self.saved.get("budget")
+        if last and settings.values["minutes"]:
+            self._resume_budget(settings.values["minutes"])
         options = _trainer_options(settings, run, self.data)
         self.timer = time_limit(options.pop("max_time"))
         self.trainer = trainer = build_trainer(options, [])
@@ -78,10 +85,17 @@ class _Job:
         self.fingerprints = {name: split.fingerprint() for name, split in self.data.domains.items()}
         # Unseen domains do not affect the weights. If they change, they are only scored again.
         source, training = next(iter(self.fingerprints)), self.data.training_split.fingerprint()
-        used = {"the training split": training, source: self.fingerprints[source]}
-        self.identity = identity(settings.as_dict(), trainer.precision, used)
-        self.length = RunLength(self.data.total_steps(trainer), self.data.steps_per_epoch(trainer))
-        self.progress = RunProgress(options["enable_progress_bar"], self.length.total_steps)
+        self._used = {"the training split": training, source: self.fingerprints[source]}
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        return identity(self.settings.as_dict(), self.trainer.precision, self._used)
+
+    @property
+    def length(self) -> RunLength:
+        return RunLength(
+            self.data.total_steps(self.trainer), self.data.steps_per_epoch(self.trainer)
+        )
 
     def check_resume(self) -> None:
         """All ranks must agree with each other, and with the run that is being resumed."""
@@ -110,6 +124,8 @@ class _Job:
     def train(self) -> DetectionModule:
         """Build the module, and take the steps that remain."""
         trainer, data, is_trained = self.trainer, self.data, self._is_trained()
+        if (plan := self.settings.plan) and not self.last and trainer.is_global_zero:
+            err.print(plan.describe())
         data.training_steps()  # Measures the pixel range, and checks `data.transforms`.
         # Hashing every image again would keep the GPUs of a requeued job waiting.
         hashes = self.last.images if self.last and not is_trained else None
@@ -121,22 +137,26 @@ class _Job:
         module = self._build_module()
         speed_choices, speed_context = self._set_up_speed(module)
         data.check_validation_limit(trainer)
+        if minutes := self.settings.values["minutes"]:
+            self._start_budget(minutes, module)
+        module.save_hyperparameters(self.settings.as_dict())  # With `trainer` and `speed`.
         if trainer.is_global_zero:
             self._announce(module)
             self._prepare_folder()
             module.image_hashes = hashes or record_images(data, module.image_hashes)
         self.last = None
 
-        constants = {"identity": self.identity, **speed_choices}
+        constants = {"identity": self.identity, "budget": self.budget, **speed_choices}
+        constants["plan"] = plan.as_record() if plan else self.saved.get("plan")
         best_score = self.saved.get("best_score", -math.inf)
         saver = Saver(self.run, self.log, self.length, constants, best_score)
-        minutes = self.settings.save_every_minutes
+        has_bar = self.settings.values["trainer"]["enable_progress_bar"]
         trainer.callbacks[:0] = [  # type: ignore[attr-defined]
             *([Resume(self.step, self.saved, self.length)] if self.saved else []),
-            self.progress,
+            RunProgress(has_bar, self.length.total_steps),
             ValidateLastStep(self.length.total_steps),
             saver,
-            Interruptions(saver.save_step, watch, self.timer, minutes),
+            Interruptions(saver.save_step, watch, self.timer, self.settings.save_every_minutes),
         ]
         if not is_trained:
             with speed_context:
@@ -160,6 +180,26 @@ class _Job:
             logger.log_metrics(final, self.step)
             logger.finalize("success")
         return metrics
+
+    def _start_budget(self, minutes: float, module: DetectionModule) -> None:
+        length, seconds = length_until(self.started + 60 * minutes, module, self.data, self.trainer)
+        self.budget = {"minutes": minutes, **length._asdict()}
+        self.settings.set_length(length)
+        private_apis.set_length(self.trainer, *length)
+        if self.trainer.is_global_zero:
+            err.print(
+                f"{length.steps:,} steps and scoring should take {seconds / 60:,.1f} minutes."
+            )
+
+    def _resume_budget(self, minutes: float) -> None:
+        """The run keeps the length that it measured, scaled if `minutes` has changed."""
+        if not self.budget:
+            raise UserError(
+                f"minutes: {self.run.folder} started without it; "
+                "change its length with --trainer.max_steps N"
+            )
+        steps = math.ceil(minutes / self.budget["minutes"] * self.budget["steps"])
+        self.settings.set_length(Length(steps, self.budget["interval"]))
 
     def _set_up_speed(
         self, module: DetectionModule
@@ -185,7 +225,6 @@ class _Job:
         else:
             download_once(self.settings)
             module = self.settings.module()
-        module.save_hyperparameters(self.settings.as_dict())  # With `trainer` and `speed`.
         return module
 
     def _seen_images(self) -> SeenImages:
@@ -234,6 +273,8 @@ def _trainer_options(settings: Settings, run: Run, data: DetectionData) -> dict[
     options = settings.trainer_arguments()
     options["default_root_dir"] = run.folder
     counts = {key: options[key] or 0 for key in ("max_epochs", "check_val_every_n_epoch")}
+    if counts["max_epochs"] == -1 and options["max_steps"] > 0:  # The steps alone end the run.
+        del counts["max_epochs"]
     require_positive("trainer", **counts)
     for key in ("limit_train_batches", "max_steps"):
         if options[key] == 0:

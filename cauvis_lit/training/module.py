@@ -170,7 +170,7 @@ class DetectionModule(lightning.LightningModule):
 
         Under Fabric the run's length is unknown here, so `take_step` builds the scheduler.
         """
-        optimizer, self.scheduler = self._build_optimizer(), None
+        optimizer, self.scheduler = self.build_optimizer(), None
         if not (data := self._fitted_data):
             return optimizer
         length = data.total_steps(self.trainer), data.steps_per_epoch(self.trainer)
@@ -182,7 +182,7 @@ class DetectionModule(lightning.LightningModule):
             "lr_scheduler": {"scheduler": self.scheduler, "interval": "step"},
         }
 
-    def _build_optimizer(self) -> Optimizer:
+    def build_optimizer(self) -> Optimizer:
         spec, uses_muon = self.optimizer_spec, self.muon and not self.optimizer_spec
         backbone = [p for p in self.detector.backbone.parameters() if p.requires_grad]
         parts = nn.ModuleList([self.detector.neck, self.detector.head])

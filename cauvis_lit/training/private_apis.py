@@ -39,6 +39,11 @@ def move_loop_to(
     loop.advance = first_advance
 
 
+def set_length(trainer: Trainer, max_steps: int, check_val_every_n_epoch: int) -> None:
+    trainer.fit_loop.max_epochs, trainer.fit_loop.epoch_loop.max_steps = -1, max_steps
+    trainer.check_val_every_n_epoch = check_val_every_n_epoch
+
+
 def ignore_hpc_checkpoints(trainer: Trainer) -> None:
     """Under SLURM, a stale `hpc_ckpt_1.ckpt` in the run's folder would replace the weights."""
     trainer._checkpoint_connector._user_managed = True

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -25,6 +26,7 @@ from cauvis_lit.training.class_specs import (
 from cauvis_lit.training.config_files import find_config, read_config
 from cauvis_lit.training.module import DetectionModule
 from cauvis_lit.training.parse_errors import explained, unknown_key
+from cauvis_lit.training.plan import Length, Plan
 from cauvis_lit.training.seen_images import avoid_seen_images, keep_split
 from cauvis_lit.training.speed.options import Speed
 from cauvis_lit.training.transfer import start_from
@@ -60,7 +62,10 @@ class Settings:
     Attributes:
         values: All settings as nested plain values, with absolute paths. No data is read for them.
         name: The last config's name.
+        plan: What chose the settings of a run without a config.
     """
+
+    plan: Plan | None = None
 
     def __init__(
         self,
@@ -90,6 +95,8 @@ class Settings:
         if not 0 <= self.seed < 2**32:
             raise UserError(f"seed_everything: {self.seed} is not from 0 to 4294967295")
         require_not_negative("", save_every_minutes=self.save_every_minutes)
+        if (minutes := self.values["minutes"]) is not None and not 0 < minutes < math.inf:
+            raise UserError(f"minutes: {minutes} is not a number above 0")
 
     def as_dict(self) -> dict[str, Any]:
         """`values`, with the class names and the pixel range that were found in the data."""
@@ -142,6 +149,12 @@ class Settings:
         """The file that `start_from` names, unless the weights come from another checkpoint."""
         path = None if self._checkpoint else self.values["start_from"]
         return Checkpoint.read(Path(path).expanduser()) if path else None
+
+    def set_length(self, length: Length) -> None:
+        """Replace `minutes` with the `trainer` settings that repeat the run anywhere."""
+        for key, value in {**length.as_settings(), "minutes": None}.items():
+            self._parsed[key] = value
+        self.values = self._plain_values()
 
     def resume(self, last: Checkpoint) -> None:
         """Keep what the run chose by itself, even on another machine. Call this before `data`."""
@@ -248,6 +261,7 @@ def _make_parser() -> ArgumentParser:
     parser = ArgumentParser(exit_on_error=False, add_help=False, allow_abbrev=False)
     parser.add_argument("--seed_everything", type=int, default=0)
     parser.add_argument("--save_every_minutes", type=float, default=5.0)
+    parser.add_argument("--minutes", type=float | None, default=None)
     parser.add_argument("--start_from", type=str | None, default=None)
     for name, cls in GROUPS.items():
         skip: set[str | int] = set(_NOT_PARSED.get(name, "").split())

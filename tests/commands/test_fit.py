@@ -203,7 +203,7 @@ def test_the_data_is_left_as_it_was_and_what_is_left_out_is_counted(data, cli):
     assert (metrics["run_steps"], metrics["domains"]["foggy"]["images"]) == (2, 2)
 
 
-def test_without_a_config_the_run_is_custom_small_named_after_its_data(data, cli):
+def test_without_a_config_the_run_is_named_after_its_data(data, cli):
     small = ["--model.backbone.name=test_vit", "--model.backbone.pretrained=false"]
     small += ["--model.backbone.taps=[0,1,2,3]", "--data.image_size=80", "--trainer.max_steps=1"]
     cli("fit", "--data.root=data/clear/", "--data.domains.fog=data/foggy", *small)

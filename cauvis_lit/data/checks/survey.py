@@ -36,6 +36,8 @@ class Survey(NamedTuple):
                 problems += _errors(error)
                 if isinstance(error, Unusable) and error.split:
                     splits[name] = error.split
+        if all(name in splits for name in names):
+            vars(data)["domains"] = {name: splits[name] for name in names}  # For the plan.
         scored = {name: split for name, split in splits.items() if name != train}
         problems += quick_problems(splits.get(train), scored, classes)
         problems += (problem for split in splits.values() for problem in slow_problems(split))

@@ -79,7 +79,11 @@ def as_rgb(
         return read_image(Path(image).expanduser(), pixel_range)
     with _explained(getattr(image, "filename", "") or f"this {type(image).__name__}"):
         if isinstance(image, Image.Image):
+            tags = getattr(image, "tag_v2", {})
+            white_is_zero = tags.get(ExifTags.Base.PhotometricInterpretation) == 0
             image = _values(ImageOps.exif_transpose(image))  # Pillow decodes only now.
+            if white_is_zero and image.dtype != np.uint8:  # Pillow inverts only 8-bit TIFFs.
+                image = _inverted(image, 8 * image.itemsize)
         pixels = np.asarray(image)
     shaped = pixels.ndim == 2 or pixels.shape[2:] in ((1,), (2,), (3,), (4,))
     if not (shaped and pixels.size and pixels.dtype.kind in "buif"):
@@ -174,8 +178,10 @@ def _decode_tiff(data: bytes) -> np.ndarray | None:
         opaque = np.iinfo(pixels.dtype).max  # The colours are premultiplied by alpha.
         straight = pixels * (opaque / pixels[..., -1:].clip(min=1))
         pixels = straight.round().clip(0, opaque).astype(pixels.dtype)
-    if kind != "MINISWHITE":
-        return pixels
+    return _inverted(pixels, bits) if kind == "MINISWHITE" else pixels
+
+
+def _inverted(pixels: np.ndarray, bits: int) -> np.ndarray:
     if pixels.dtype.kind == "f":
         return 1 - pixels.astype(np.float64)
     return 2**bits - 1 - pixels if pixels.dtype.kind == "u" else ~pixels

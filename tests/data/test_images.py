@@ -78,6 +78,14 @@ def test_a_white_is_zero_tiff_is_inverted(kind, black, white):
     assert np.corrcoef(read_image(Path("a.tif"))[..., 0].ravel(), grey.ravel())[0, 1] > 0.999
 
 
+@pytest.mark.parametrize(("kind", "black"), [("u1", 255), ("u2", 65535), ("f4", 1)])
+def test_a_white_is_zero_tiff_is_the_same_from_pillow(kind, black):
+    stored = (PIXELS[..., 0] / 255 * black).astype(kind)
+    tifffile.imwrite("a.tif", stored, photometric="miniswhite")
+    with Image.open("a.tif") as image:
+        assert np.array_equal(as_rgb(image), read_image(Path("a.tif")))
+
+
 def test_colours_that_are_premultiplied_by_alpha_are_not_darker():
     stored = np.dstack([PIXELS // 2, np.full((40, 60), 128, np.uint8)])
     tifffile.imwrite("a.tif", stored, extrasamples=["assocalpha"])

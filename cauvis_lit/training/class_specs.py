@@ -109,7 +109,8 @@ class ClassSpec:
         except (ImportError, TypeError, ValueError) as error:
             raise UserError(f"{self.key}: cannot import {path}: {error}") from error
         if not hasattr(module, name):
-            advice = did_you_mean(name, dir(module))
+            by_lower_case = {known.lower(): known for known in dir(module)}
+            advice = did_you_mean(by_lower_case.get(name.lower(), name), dir(module))
             raise UserError(f"{self.key}: {module_name} has no {name}{advice}")
         return getattr(module, name)
 
@@ -162,7 +163,8 @@ class ClassSpecs:
         if not (key := _key_of(name)):
             return False
         if by_user:
-            self.trusted.update(strings_in(value))
+            for text in strings_in(value):
+                self.trusted.update((text, _full_path(key, text)))
             self._set_by_user.add(key)
         old, suffix = self.values[key], name.removeprefix(key)
         for part in reversed(suffix.split(".")[1:]):
@@ -196,11 +198,15 @@ def _merge(key: str, old: dict[str, Any] | None, new: Any) -> dict[str, Any]:
         raise UserError(f"{key}: name its class first, with class_path or --{key} NAME")
     if not isinstance(init_args or {}, dict):
         raise UserError(f"{key}: init_args should hold keys")
-    path = path if "." in path else f"{LIBRARIES[key][0]}.{path}"
+    path = _full_path(key, path)
     spec = old if old and old["class_path"] == path else {"class_path": path, "init_args": {}}
     options = {k: new.pop(k) for k in _SCHEDULER_OPTIONS if k in new and key == SCHEDULER}
     arguments = _normalise(key, new | (init_args or {}))
     return spec | options | {"init_args": spec["init_args"] | arguments}
+
+
+def _full_path(key: str, name: str) -> str:
+    return name if "." in name else f"{LIBRARIES[key][0]}.{name}"
 
 
 def _normalise(key: str, value: Any) -> Any:

@@ -193,7 +193,8 @@ def test_an_optimiser_that_is_not_fused_clips_unscaled_gradients_in_float16(data
 @pytest.mark.parametrize(
     ("option", "message"),
     [
-        ("model.optimizer=Adamw", "torch.optim has no Adamw; did you mean Adam"),
+        ("model.optimizer=Adamw", "torch.optim has no Adamw; did you mean AdamW?"),
+        ("model.optimizer=sgd", "torch.optim has no sgd; did you mean SGD?"),
         ("model.optimizer={class_path: SGD, momentun: 1}", "did you mean momentum?"),
         ("model.optimizer={class_path: SGD, momentum: -1}", "SGD: Invalid momentum"),
         ("model.optimizer.momentum=1", "model.optimizer: name its class first"),

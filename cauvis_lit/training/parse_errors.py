@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from cauvis_lit import backbone, data, heads
-from cauvis_lit.distributed.precision import DTYPES
 from cauvis_lit.errors import UserError, did_you_mean
+from cauvis_lit.training.trainer_checks import ADVICE
 
 
 @contextmanager
@@ -21,6 +21,8 @@ def explained(prefix: str, known_keys: Callable[[], Sequence[str]]) -> Iterator[
 
 def unknown_key(key: str, known: Sequence[str]) -> str:
     """The message for a key that does not exist, with a suggestion."""
+    if key in ADVICE:
+        return f"{key} is not supported: {ADVICE[key]}"
     group = key.rpartition(".")[0]
     is_class = group.startswith(("model.backbone", "model.neck", "model.head", "data.reader"))
     if is_class and not any(name.startswith(f"{group}.") for name in known):
@@ -47,5 +49,5 @@ def _shorten(message: str, known: Sequence[str]) -> str:
     if found := re.fullmatch(r"Expected a <class '(\w+)'>\. Got value: (.*)", cause):
         cause = f"{found[2]!r} is not a valid {found[1]}"
     if keys == ["trainer.precision"]:  # Lightning's type allows more than we support.
-        cause = f"use one of {', '.join(DTYPES)}"
+        cause = ADVICE[keys[0]]
     return f"{'.'.join(keys)}: {cause}" if keys else cause

@@ -7,6 +7,13 @@ from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleD
 from cauvis_lit.distributed.precision import DTYPES
 from cauvis_lit.errors import UserError
 
+ADVICE = {
+    "trainer.accumulate_grad_batches": "the module accumulates gradients; set data.batch_size",
+    "trainer.gradient_clip_val": "the module clips gradients; set model.clip_norm",
+    "trainer.overfit_batches": "each epoch is reshuffled; train on a smaller data set",
+    "trainer.precision": f"use one of {', '.join(DTYPES)}",
+    "trainer.strategy": "the model cannot be sharded; use auto or ddp",
+}
 _REFUSED_CALLBACKS = {
     callbacks.WeightAveraging: "use model.average_decay",
     callbacks.StochasticWeightAveraging: "use model.average_decay",
@@ -20,27 +27,15 @@ def check_trainer(trainer: Trainer) -> None:
     strategy = trainer.strategy
     replicates = isinstance(strategy, SingleDeviceStrategy | DDPStrategy)
     refused = {
-        "accumulate_grad_batches": (
-            trainer.accumulate_grad_batches != 1,
-            "the module accumulates gradients itself; set data.batch_size",
-        ),
-        "gradient_clip_val": (
-            bool(trainer.gradient_clip_val),
-            "the module clips gradients itself; set model.clip_norm",
-        ),
-        "overfit_batches": (
-            bool(trainer.overfit_batches),  # type: ignore[attr-defined]
-            "each epoch is reshuffled; train on a smaller data set",
-        ),
-        "precision": (trainer.precision not in DTYPES, f"use one of {', '.join(DTYPES)}"),
-        "strategy": (
-            not replicates or isinstance(strategy, DeepSpeedStrategy),
-            "the model cannot be sharded; use auto or ddp",
-        ),
+        "trainer.accumulate_grad_batches": trainer.accumulate_grad_batches != 1,
+        "trainer.gradient_clip_val": trainer.gradient_clip_val,
+        "trainer.overfit_batches": trainer.overfit_batches,  # type: ignore[attr-defined]
+        "trainer.precision": trainer.precision not in DTYPES,
+        "trainer.strategy": not replicates or isinstance(strategy, DeepSpeedStrategy),
     }
-    for name, (is_refused, advice) in refused.items():
+    for key, is_refused in refused.items():
         if is_refused:
-            raise UserError(f"trainer.{name} is not supported as set: {advice}")
+            raise UserError(f"{key} is not supported as set: {ADVICE[key]}")
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
         for kind, advice in _REFUSED_CALLBACKS.items():
             if isinstance(callback, kind):

@@ -75,6 +75,7 @@ def test_a_bad_config_is_named_with_its_cause(text, message):
     ("option", "message"),
     [
         ("--trainer.max_epoch=3", "no such key; did you mean trainer.max_epochs?"),
+        ("--trainer.gradient_clip_val=1", "set model.clip_norm"),
         ("--model.image_size=3", "no such key; did you mean data.image_size?"),
         ("--model.optimiser=SGD", "no such key; did you mean model.optimizer?"),
         (

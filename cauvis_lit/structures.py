@@ -18,13 +18,6 @@ PADDING = -2
 
 _SLOT_MULTIPLE = 32
 
-Size = int | tuple[int, int]
-"""The side of a square, or a width and a height."""
-
-
-def width_and_height(size: Size) -> tuple[int, int]:
-    return (size, size) if isinstance(size, int) else (size[0], size[1])
-
 
 class Targets:
     """A batch's ground truth. It stays on the CPU, so reading it never stalls a GPU.
@@ -133,18 +126,6 @@ class BatchDetections(NamedTuple):
     boxes: Tensor  # [B, D, 4], xyxy in original pixels
     scores: Tensor  # [B, D]
     labels: Tensor  # [B, D]
-
-
-class GroundTruth(NamedTuple):
-    """The labelled boxes of a whole data set, a row each, in order of image."""
-
-    images: np.ndarray  # [N] indices
-    boxes: np.ndarray  # [N, 4] float32, xyxy in original pixels
-    labels: np.ndarray  # [N]
-    difficult: np.ndarray  # [N] booleans
-
-    def take(self, rows: np.ndarray | slice) -> "GroundTruth":
-        return GroundTruth(*(column[rows] for column in self))
 
 
 class Detections(NamedTuple):

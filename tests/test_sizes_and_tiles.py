@@ -7,7 +7,8 @@ from lightning import Trainer
 
 import cauvis_lit
 from cauvis_lit.data.sampler import Share
-from cauvis_lit.layers.tiles import merge_tiles, tile_windows
+from cauvis_lit.layers.tiles import merge_tiles
+from cauvis_lit.sizes import tile_windows
 from cauvis_lit.structures import BatchDetections
 from cauvis_lit.training.settings import Settings
 from tests.helpers import TINY, read_json, scenes

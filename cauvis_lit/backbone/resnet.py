@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from cauvis_lit.backbone.interfaces import Backbone
 from cauvis_lit.backbone.weights import find_weights, hash_weights, read_weights
 from cauvis_lit.errors import UserError
-from cauvis_lit.structures import Size
+from cauvis_lit.sizes import Size
 
 
 class ResNet(Backbone):

@@ -1,29 +1,16 @@
-"""Cutting a large image into overlapping tiles, and merging the tiles' detections.
+"""Merges the detections of a large image's overlapping tiles.
 
 A window is a tile's place in its image, as xyxy in pixels.
 """
 
-import math
-
 import numpy as np
 import torch
 
+from cauvis_lit.sizes import OVERLAP
 from cauvis_lit.structures import BatchDetections
 
-OVERLAP = 0.2  # Of a tile's side, at least.
 _EDGE = 0.02  # Of a tile's side. A box that ends this close to an edge may have been cut by it.
 _SAME_IOU = 0.5
-
-
-def tile_windows(size: tuple[int, int], tile: tuple[int, int]) -> np.ndarray:
-    """Evenly spaced windows [T, 4] that cover an image. Both arguments are a width and a height."""
-    sides = np.minimum(size, tile)
-    starts = [
-        np.linspace(0, whole - side, 1 + math.ceil((whole - side) / ((1 - OVERLAP) * side)))
-        for whole, side in zip(size, sides, strict=True)
-    ]
-    corners = np.stack(np.meshgrid(*starts), -1).reshape(-1, 2).round().astype(int)
-    return np.concatenate([corners, corners + sides], 1)
 
 
 def merge_tiles(detections: BatchDetections, windows: np.ndarray, count: int) -> BatchDetections:

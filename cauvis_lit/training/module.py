@@ -22,7 +22,8 @@ from cauvis_lit.errors import UserError, require_fraction, require_not_negative,
 from cauvis_lit.heads import Head
 from cauvis_lit.loss import SetLoss
 from cauvis_lit.loss.criterion import TERMS
-from cauvis_lit.structures import BatchDetections, ImageBatch, Size, Step, Targets
+from cauvis_lit.sizes import Size
+from cauvis_lit.structures import BatchDetections, ImageBatch, Step, Targets
 from cauvis_lit.training.callbacks.ema import EMA
 from cauvis_lit.training.callbacks.evaluation import Evaluator
 from cauvis_lit.training.callbacks.loss_monitor import LossMonitor

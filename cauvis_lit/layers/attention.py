@@ -8,6 +8,22 @@ from torch import Tensor, nn
 
 from cauvis_lit.layers.linear import Linear, autocast_once, linear
 
+_MAX_HELD_WEIGHTS = 2**26
+
+
+def dot_product_attention(
+    q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor | None = None, dropout: float = 0.0
+) -> Tensor:
+    """`F.scaled_dot_product_attention`. Training in bf16 on a CPU is twice as fast without it."""
+    trains_on_cpu = q.is_cpu and q.requires_grad and q.dtype == torch.bfloat16
+    if not trains_on_cpu or q.shape[:-1].numel() * k.shape[-2] > _MAX_HELD_WEIGHTS:
+        return F.scaled_dot_product_attention(q, k, v, attn_mask, dropout)
+    scores = (q * q.shape[-1] ** -0.5) @ k.mT
+    if attn_mask is not None:
+        is_bool = attn_mask.dtype == torch.bool
+        scores += (attn_mask.to(q.dtype).log() if is_bool else attn_mask).to(q.dtype)
+    return F.dropout(scores.softmax(-1), dropout) @ v
+
 
 class Memory(NamedTuple):
     """The encoder's output."""
@@ -29,7 +45,7 @@ class _MultiHead(nn.Module):
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor | None) -> Tensor:
         """Query i attends to key j where `attn_mask[..., i, j]` is true or, as a float, 0."""
-        mixed = F.scaled_dot_product_attention(q, k, v, attn_mask, self.dropout * self.training)
+        mixed = dot_product_attention(q, k, v, attn_mask, self.dropout * self.training)
         return self.out(mixed.transpose(1, 2).flatten(2))
 
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from cauvis_lit.layers.attention import dot_product_attention
 from cauvis_lit.layers.linear import suits_onednn
 from cauvis_lit.utils.private_apis import onednn_linear
 
@@ -25,7 +25,7 @@ def self_attention(qkv: Tensor) -> Tensor:
     if suits_onednn(head, head):
         return _forward(qkv)[0]
     q, k, v = (t.transpose(1, 2) for t in qkv.unbind(2))
-    return F.scaled_dot_product_attention(q, k, v).transpose(1, 2)
+    return dot_product_attention(q, k, v).transpose(1, 2)
 
 
 def _heads(qkv: Tensor) -> Iterator[tuple[int, int, slice, Tensor, Tensor, Tensor]]:

@@ -6,6 +6,7 @@ import re
 import types
 import typing
 from collections.abc import Mapping, Sequence
+from enum import Enum
 from pathlib import Path
 from typing import Any, Literal
 
@@ -31,8 +32,10 @@ def check_classes(settings: Mapping[str, Any], trusted: set[str], path: Path) ->
             if key not in parameters:
                 raise UserError(f"{path}: it has a setting {key} that {owner.__name__} lacks")
             hint = parameters[key].annotation
-            if value is None or _is_plain(hint):
+            if value is None or _is_plain(hint) or _is_numbers(value):
                 continue
+            if hint is inspect.Parameter.empty:  # The parser might import any string as a class.
+                raise UserError(f"{path}: give {owner.__name__}'s argument {key} a type annotation")
             if hasattr(hint, "__dataclass_fields__"):
                 check(hint, value)
                 continue
@@ -59,9 +62,16 @@ def _find(name: str, trusted: set[str]) -> type | None:
         raise UserError(f"cannot import {name}: {error}") from error
 
 
+def _is_numbers(value: Any) -> bool:
+    items = value if isinstance(value, list) else [value]
+    return all(isinstance(item, int | float) for item in items)
+
+
 def _is_plain(hint: Any) -> bool:
     """Whether the parser treats every value of this type as plain data."""
     origin = typing.get_origin(hint)
     if origin in _CONTAINERS:
         return all(map(_is_plain, typing.get_args(hint)))
+    if isinstance(hint, type) and issubclass(hint, Enum | Path):
+        return True
     return origin is Literal or hint in (bool, int, float, str, type(None), ...)

@@ -173,6 +173,8 @@ class DetectionModule(lightning.LightningModule):
         optimizer, self.scheduler = self.build_optimizer(), None
         if not (data := self._fitted_data):
             return optimizer
+        for group in optimizer.param_groups:
+            group["steps"] = self.trainer.global_step  # Not 0 if this Trainer has fitted before.
         length = data.total_steps(self.trainer), data.steps_per_epoch(self.trainer)
         self.scheduler = Scheduler(optimizer, self.schedule, self.scheduler_spec, *length)
         if self.scheduler.needs_metric and self.trainer.limit_val_batches == 0:
@@ -321,6 +323,11 @@ class DetectionModule(lightning.LightningModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         ours = Checkpoint.from_dict(checkpoint, Path(self.trainer.ckpt_path or ""))
+        if self.trainer.state.fn == "fit" and "optimizer_states" not in checkpoint:
+            raise UserError(
+                f"{ours.path}: a Trainer cannot resume it. Resume a run with `cauvis-lit fit`, "
+                "or take its weights with DetectionModule.load_from_checkpoint."
+            )
         saved, own = ours.settings["data"], self.hparams["data"]
         if own.get("classes") not in (None, classes := saved.get("classes")):
             raise UserError(f"{ours.path}: its classes are {classes}, not {own['classes']}")

@@ -132,7 +132,7 @@ def test_other_code_loads_when_a_config_names_it(cli, data, tmp_path, monkeypatc
     Path("my_adapter.py").write_text(
         "import torch\nfrom cauvis_lit.backbone import Adapter\n"
         "class Shift(Adapter):\n"
-        "    def __init__(self, dim: int, start: float = 0.0):\n"
+        "    def __init__(self, dim: int, start=0.0):\n"
         "        super().__init__()\n"
         "        self.shift = torch.nn.Parameter(torch.full((dim,), start))\n"
         "    def forward(self, x):\n"

@@ -199,3 +199,16 @@ def test_its_checkpoint_keeps_an_automatic_split(cli):
     assert Checkpoint.read(Path(path)).settings["data"]["classes"] == ["cat"]
     cli("validate", "--ckpt_path", path, "--out=scores")
     assert read_json(Path("scores/metrics.json"))["domains"]["val"]["images"] == 2
+
+
+def test_a_trainer_that_fits_again_continues_its_schedule(shapes):
+    settings = settings_for(shapes)
+    trainer, module = fit(settings, max_epochs=1, limit_val_batches=0, enable_checkpointing=False)
+    trainer.fit_loop.max_epochs = 2
+    trainer.fit(module, datamodule=settings.data())
+    assert trainer.optimizers[0].param_groups[0]["steps"] == trainer.global_step == 6
+
+
+def test_a_trainer_does_not_resume_a_run_of_the_command(command_run, shapes):
+    with pytest.raises(UserError, match="Resume a run with `cauvis-lit fit`"):
+        fit(settings_for(shapes), command_run / "last.ckpt")

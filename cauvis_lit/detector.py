@@ -16,6 +16,8 @@ MAX_DETECTIONS = 300
 class Detector(nn.Module):
     """With `nms_iou` under 1, `detect` removes duplicates by class-wise NMS at that IoU."""
 
+    threshold: float | None = None
+    """The score with the best F1 in the last validation during training. `detect` ignores it."""
     mean: Tensor
     std: Tensor
 

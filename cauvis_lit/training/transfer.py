@@ -25,7 +25,7 @@ def start_from(checkpoint: Checkpoint, detector: Detector, classes: Sequence[str
             new[list(rows)], new[len(classes) :] = old[list(rows.values())], old[len(before) :]
             state[name] = new
     try:
-        dataclasses.replace(checkpoint, state_dict=state).load_into(detector)
+        dataclasses.replace(checkpoint, state_dict=state, threshold=None).load_into(detector)
     except UserError as error:
         raise UserError(
             f"{error}\nstart_from needs a --config of that model, such as its run's. "

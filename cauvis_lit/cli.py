@@ -205,7 +205,7 @@ def _parser() -> argparse.ArgumentParser:
     path(sub, "--ckpt_path", "F", "the checkpoint", required=True)
     path(sub, "--source", "PATH", "an image, a video, or a folder with such", required=True)
     path(sub, "--out", "DIR", "for the pictures and detections.json", required=True)
-    sub.add_argument("--threshold", type=float, default=0.3, help="the lowest score (0.3)")
+    sub.add_argument("--threshold", type=float, help="the lowest score (the best in validation)")
     sub.add_argument("--no_pictures", action="store_true", help="write the JSON alone")
     sub.add_argument(
         "--coco",
@@ -228,6 +228,7 @@ def _parser() -> argparse.ArgumentParser:
     path(sub, "--source", "PATH", "images to check the result on; default: drawn ones")
     formats = ["pt2", "onnx"]
     sub.add_argument("--format", nargs="+", choices=formats, default=formats, help="(both)")
+    sub.add_argument("--half", action="store_true", help="in float16 for GPUs, as model.fp16.*")
 
     sub = command("inspect", "draw what the adapter does to an image", False)
     path(sub, "--ckpt_path", "F", "the checkpoint", required=True)

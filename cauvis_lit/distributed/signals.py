@@ -73,6 +73,10 @@ class _HandledSignals:
 _signals = _BlockedSignals() if hasattr(signal, "pthread_sigmask") else _HandledSignals()
 
 
+class Interrupted(BaseException):
+    """Ctrl-C in a Python call. At a KeyboardInterrupt, Lightning would exit the process."""
+
+
 class Watch:
     def __init__(self) -> None:
         self.unsaved = False
@@ -104,6 +108,28 @@ class Watch:
                 done.set()
                 thread.join()
                 self._kill_children()
+
+    @contextmanager
+    def watching_ctrl_c(self) -> Iterator[None]:
+        """For a call from a user's program, which must go on. Only its main thread gets signals."""
+
+        def handle(*_: object) -> None:
+            is_second, self._signal = self._signal, SIGINT
+            if is_second or not self.unsaved:
+                raise Interrupted
+
+        self.unsaved, self._signal, before = False, 0, signal.getsignal(SIGINT)
+        handles = threading.current_thread() is threading.main_thread() and callable(before)
+        if handles:
+            signal.signal(SIGINT, handle)
+        try:
+            yield
+            if self._signal:  # It came after the last step had looked for it.
+                raise Interrupted
+        finally:
+            self._signal = 0
+            if handles:
+                signal.signal(SIGINT, before)
 
     @contextmanager
     def _reported_once(self) -> Iterator[None]:

@@ -12,11 +12,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from cauvis_lit.utils.private_apis import onednn_linear, onednn_pack, relu_backward, version_counter
+from cauvis_lit.utils.private_apis import (
+    cpu_has_bf16,
+    onednn_linear,
+    onednn_pack,
+    relu_backward,
+    version_counter,
+)
 
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and (
     torch.backends.cpu.get_cpu_capability().startswith("AVX")
 )
+_HAS_BF16 = _HAS_ONEDNN and cpu_has_bf16()
 _LEAST_PRODUCT = 2**24  # Below this many multiplications, the call costs more than it saves.
 _GRADIENT_ROWS = 1024  # This many rows can be transposed within the cache.
 _PACKED = WeakIdKeyDictionary()  # For a frozen weight: its version, and its copy for oneDNN.
@@ -24,6 +31,9 @@ _PACKED = WeakIdKeyDictionary()  # For a frozen weight: its version, and its cop
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, relu: bool = False) -> Tensor:
     """`F.linear`, then a ReLU if asked."""
+    if infers_in_bf16(x, weight):
+        x, bias = x.bfloat16(), None if bias is None else bias.bfloat16()
+        return onednn_linear(x, _packed(weight, x), bias, relu)
     if not suits_onednn(x, weight):
         return _product(x, weight, bias, relu)
     if not torch.compiler.is_compiling():
@@ -36,10 +46,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, relu: bool = F
 def _packed(weight: Tensor, x: Tensor) -> Tensor:
     """A frozen weight in oneDNN's own layout, which saves a tenth of each product in inference."""
     if weight.requires_grad or not isinstance(weight, nn.Parameter) or weight.is_inference():
-        return weight
-    version = weight.data_ptr(), version_counter(weight)
+        return weight.to(x.dtype)
+    version = weight.data_ptr(), version_counter(weight), x.dtype
     if (entry := _PACKED.get(weight)) is None or entry[0] != version:
-        packed = onednn_pack(weight, x.shape[:-1].numel())
+        packed = onednn_pack(weight.to(x.dtype), x.shape[:-1].numel())
         entry = _PACKED[weight] = version, packed
     return entry[1]
 
@@ -109,6 +119,18 @@ def suits_onednn(x: Tensor, weight: Tensor) -> bool:
         and x.is_cpu
         and x.dtype == torch.float32
         and not torch.is_autocast_enabled("cpu")
+        and x.numel() * len(weight) >= _LEAST_PRODUCT
+    )
+
+
+def infers_in_bf16(x: Tensor, weight: Tensor) -> bool:
+    """Whether this is a large product without a gradient, under autocast on a CPU that has bf16."""
+    return (
+        _HAS_BF16
+        and not (torch.compiler.is_compiling() or torch.is_grad_enabled())
+        and x.is_cpu
+        and torch.is_autocast_enabled("cpu")
+        and torch.get_autocast_dtype("cpu") == torch.bfloat16
         and x.numel() * len(weight) >= _LEAST_PRODUCT
     )
 

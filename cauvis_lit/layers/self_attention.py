@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cauvis_lit.layers.linear import suits_onednn
+from cauvis_lit.layers.linear import infers_in_bf16, suits_onednn
 from cauvis_lit.utils.private_apis import onednn_linear
 
 _SCORES = 2**22  # This many attention scores fit in a processor's cache.
@@ -22,19 +22,30 @@ _SCORES = 2**22  # This many attention scores fit in a processor's cache.
 def self_attention(qkv: Tensor) -> Tensor:
     """Queries, keys and values [B, N, 3, H, D] give [B, N, H, D]."""
     head = qkv[0, :, 0, 0]
+    if infers_in_bf16(head, head):
+        return _infer(qkv.bfloat16())
     if suits_onednn(head, head):
         return _forward(qkv)[0]
     q, k, v = (t.transpose(1, 2) for t in qkv.unbind(2))
     return F.scaled_dot_product_attention(q, k, v).transpose(1, 2)
 
 
-def _heads(qkv: Tensor) -> Iterator[tuple[int, int, slice, Tensor, Tensor, Tensor]]:
-    """For each image, head and block of queries: q, k and v, with q scaled for powers of 2."""
+def _infer(qkv: Tensor) -> Tensor:
+    output, _ = _allocate(qkv)
+    for image, head, block, q, k, v in _heads(qkv, math.e):
+        output[image, block, head] = onednn_linear(onednn_linear(q, k).softmax(1), v.T)
+    return output
+
+
+def _heads(
+    qkv: Tensor, base: float = 2
+) -> Iterator[tuple[int, int, slice, Tensor, Tensor, Tensor]]:
+    """For each image, head and block of queries: q, k and v, with q scaled for powers of `base`."""
     batch, tokens, _, heads, dim = qkv.shape
     rows = math.ceil(tokens / math.ceil(tokens**2 / _SCORES))
     for image, head in np.ndindex(batch, heads):
         q, k, v = qkv[image, :, :, head].unbind(1)
-        q, k, v = q * (math.log2(math.e) / dim**0.5), k.contiguous(), v.contiguous()
+        q, k, v = q * (math.log(math.e, base) / dim**0.5), k.contiguous(), v.contiguous()
         for start in range(0, tokens, rows):
             block = slice(start, start + rows)
             yield image, head, block, q[block], k, v

@@ -95,7 +95,7 @@ def stop_once(folder, argv, moment, number, target, delay=0.0):
 def assert_same_run(run, other):
     for name in ("last.ckpt", "best.ckpt"):
         mine, theirs = (Checkpoint.read(folder / name) for folder in (run, other))
-        assert mine.global_step == theirs.global_step
+        assert (mine.global_step, mine.threshold) == (theirs.global_step, theirs.threshold)
         torch.testing.assert_close(mine.state_dict, theirs.state_dict, rtol=0, atol=0)
     assert read_json(run / "metrics.json") == read_json(other / "metrics.json")
     assert read_log(run) == read_log(other)

@@ -20,7 +20,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cauvis_lit.backbone.fourier import grid_filter, high_pass
+from cauvis_lit.backbone.fourier import grid_filter, high_pass, high_pass_product
 from cauvis_lit.backbone.interfaces import Adapter
 from cauvis_lit.backbone.svd import SoftThreshold, TopK
 from cauvis_lit.errors import require_fraction, require_not_negative, require_positive
@@ -152,6 +152,8 @@ class Cauvis(Adapter):
         entries = [self.main, self.down] if self.fourier_branch else [self.main]
         in_2d = self.filter != "high_1d"
         filter_ = grid_filter(self.filter, self.filter_cutoff, grid, device) if in_2d else high_pass
+        if not in_2d and torch.compiler.is_exporting():
+            filter_ = high_pass_product(grid[0] * grid[1], device)
 
         def finish(parts: list[Tensor], x: Tensor | None) -> Branches:
             """`parts` are R after each branch's first layer."""

@@ -14,10 +14,25 @@ def high_pass(x: Tensor) -> Tensor:
     to but without n/2 + w, then takes the real part: bin n/2 − w lacks its mirror, and is halved.
     """
     count = x.shape[-2]
+    n, gain = _high_pass_gains(count, x.device)
+    return torch.fft.irfft(torch.fft.rfft(x.mT, n) * gain, n)[..., :count].mT
+
+
+def high_pass_product(count: int, device: torch.device) -> Callable[[Tensor], Tensor]:
+    """`high_pass` for this many tokens as a product with a matrix, since TensorRT has no DFT."""
+    n, gain = _high_pass_gains(count, device)
+    tokens, bins = torch.arange(count, device=device), torch.arange(len(gain), device=device)
+    cosines = ((tokens[:, None] * bins % n) * (2 * math.pi / n)).cos()
+    kernel = (cosines * gain * torch.where(bins == n // 2, 1 / n, 2 / n)).sum(1)
+    matrix = kernel[(tokens[:, None] - tokens).abs()]
+    return torch.autocast(device.type, enabled=False)(lambda x: matrix @ x)
+
+
+def _high_pass_gains(count: int, device: torch.device) -> tuple[int, Tensor]:
+    """The padded length, and the gain of each bin of its real transform."""
     n = max(2, 1 << (count - 1).bit_length())
     w = int(0.2 * n) // 2
-    gain = (torch.arange(n // 2 + 1, device=x.device) - (n // 2 - w - 0.5)).clamp(0, min(w, 1))
-    return torch.fft.irfft(torch.fft.rfft(x.mT, n) * gain, n)[..., :count].mT
+    return n, (torch.arange(n // 2 + 1, device=device) - (n // 2 - w - 0.5)).clamp(0, min(w, 1))
 
 
 def grid_filter(

@@ -18,6 +18,13 @@ class LowRank(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return linear(x, self.weight, self.bias) + self.up(self.down(x))
 
+    def folded(self) -> Linear:
+        """One frozen layer with the update added to its weight."""
+        layer = Linear(self.down.in_features, self.up.out_features, device="meta")
+        weight = self.weight.addmm(self.up.weight, self.down.weight)
+        layer.weight, layer.bias = nn.Parameter(weight, requires_grad=False), self.bias
+        return layer
+
 
 def add_low_rank(blocks: nn.Module, rank: int) -> None:
     for path, layer in list(blocks.named_modules()):

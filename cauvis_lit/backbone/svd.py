@@ -13,6 +13,8 @@ from torch import Tensor
 _ZERO = 1e-12  # Of an eigenvalue, where their mean is 1.
 _LEAST_GAP = 1e-3
 _MOST_STEPS = 128
+_SHIFT = 1e-5
+_SETTLED = 1e-4  # Of an iteration's error, which the last step then squares.
 
 
 class SVD:
@@ -22,11 +24,14 @@ class SVD:
         """Scores [B, N, P] give new ones, in float32 at least. Each image is on its own."""
         if scores.shape[-2] < scores.shape[-1]:
             return self(scores.mT).mT
-        s = scores.double()  # SᵀS squares the condition number. Autocast leaves float64 alone.
-        gram = s.mT @ s
-        gram = gram * gram.shape[-1] / (_trace(gram) + 1e-30)
-        factor = self.iterate(gram.detach()) if torch.compiler.is_exporting() else self.solve(gram)
-        return (s @ factor).to(torch.promote_types(scores.dtype, torch.float32))
+        # SᵀS squares the condition number, so float64 is better. But TensorRT does not have it.
+        exporting = torch.compiler.is_exporting()
+        s = scores.float() if exporting else scores.double()
+        with torch.autocast(s.device.type, enabled=False):
+            gram = s.mT @ s
+            gram = gram * gram.shape[-1] / (_trace(gram) + 1e-30)
+            factor = self.iterate(gram.detach()) if exporting else self.solve(gram)
+            return (s @ factor).to(torch.promote_types(scores.dtype, torch.float32))
 
     def gains(self, values: Tensor) -> tuple[Tensor, Tensor]:
         """For rising eigenvalues [B, P, 1], their gains, and Δgain / Δvalue of pairs [B, P, P]."""
@@ -69,7 +74,8 @@ class TopK(SVD):
             spread = _trace(change)
             return torch.where(excess * spread > 0, x - change, x + change), excess.abs() + spread
 
-        return _converge(step, (gram + _ZERO * _eye(gram)) / (size + 1))
+        # The shift keeps rounding from making an eigenvalue negative, which would grow without end.
+        return _converge(step, (gram + _SHIFT * size * _eye(gram)) / (size + 1))
 
 
 @dataclass
@@ -109,16 +115,16 @@ def _converge(step: Callable[[Tensor], tuple[Tensor, Tensor]], start: Tensor) ->
 
     def body(count: Tensor, _: Tensor, x: Tensor) -> tuple[Tensor, ...]:
         x, errors = step(x)
-        return count + 1, errors.abs().sum(), x
+        return count + 1, errors.abs().amax(), x
 
     def unfinished(count: Tensor, error: Tensor, _: Tensor) -> Tensor:
-        return (count < limit) & (error > 1e-8)
+        return (count < limit) & (error > _SETTLED)
 
     return torch.while_loop(unfinished, body, (start.new_zeros(()), start.new_ones(()), start))[2]
 
 
 def _eye(like: Tensor) -> Tensor:
-    return torch.eye(like.shape[-1], device=like.device).double()
+    return torch.eye(like.shape[-1], dtype=like.dtype, device=like.device)
 
 
 def _trace(x: Tensor) -> Tensor:

@@ -12,7 +12,9 @@ def run(arguments: Namespace, overrides: list[str]) -> None:
     checkpoint = Checkpoint.read(arguments.ckpt_path)
     settings = settings_of(checkpoint, arguments.config, [*overrides, "--speed.compile=false"])
     folder = arguments.out or checkpoint.path.with_name(f"export-{checkpoint.path.stem}")
-    written = export(checkpoint, settings, arguments.format, folder, arguments.source)
+    written = export(
+        checkpoint, settings, arguments.format, folder, arguments.source, arguments.half
+    )
     for name, agreement in written.items():
         out.print(f"{folder / name}: {describe_agreement(agreement)}.")
     out.print(

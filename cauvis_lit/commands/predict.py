@@ -15,7 +15,7 @@ from cauvis_lit.utils.console import err
 
 
 def run(arguments: Namespace, overrides: list[str]) -> None:
-    if not 0 <= arguments.threshold <= 1:
+    if not 0 <= (arguments.threshold or 0) <= 1:
         raise UserError(f"--threshold: {arguments.threshold} is not from 0 to 1")
     files, warnings = find_sources(arguments.source, arguments.out)
     checkpoint = Checkpoint.read(arguments.ckpt_path)
@@ -31,4 +31,6 @@ def run(arguments: Namespace, overrides: list[str]) -> None:
     for line in warnings if fabric.is_global_zero else ():
         err.print(printable(line))
     predictor, draw = Predictor(checkpoint, settings, fabric), not arguments.no_pictures
-    Prediction(predictor, arguments.out, arguments.threshold, draw, coco).run(files)
+    if arguments.threshold is not None:
+        predictor.threshold = arguments.threshold
+    Prediction(predictor, arguments.out, draw, coco).run(files)

@@ -14,7 +14,7 @@ from cauvis_lit.structures import BACKGROUND, Detections, GroundTruth
 RECALLS = np.arange(101) / 100
 THRESHOLDS = np.arange(1001) / 1000  # Three digits, so that a user can type one exactly.
 
-_DEFAULT_THRESHOLD = 0.3  # Used when there is no true positive to choose one by.
+DEFAULT_THRESHOLD = 0.3  # Used when there is no true positive to choose one by.
 _WORST_IMAGES = 6
 
 
@@ -86,7 +86,7 @@ def analyse_domain(
         all_matches[rows] = matches
     rates = Rates(counts[0], counts[1], int(np.count_nonzero(~truth.difficult)))
     if threshold is None:
-        threshold = _DEFAULT_THRESHOLD if rates.best_threshold is None else rates.best_threshold
+        threshold = DEFAULT_THRESHOLD if rates.best_threshold is None else rates.best_threshold
     # Compare in float64, as `predict` does: 0.7 in float32 is under 0.7.
     kept = (detections.scores >= np.float64(threshold)) & (all_matches != IGNORED)
     outcomes = _outcomes(detections.take(kept), all_matches[kept], truth)

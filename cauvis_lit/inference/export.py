@@ -45,9 +45,14 @@ def export(
     formats: Sequence[str],
     folder: Path,
     source: Path | None = None,
+    half: bool = False,
 ) -> dict[str, Agreement]:
-    """Write `model.<format>` and `model.json`, if all files pass the check on `source`'s images."""
-    writers = {f"model.{name}": write for name, write in _WRITERS.items() if name in formats}
+    """Write `model.<format>` and `model.json`, if all files pass the check on `source`'s images.
+
+    With `half`, the models are in mixed precision, and are named `model.fp16.<format>`.
+    """
+    stem = "model.fp16" if half else "model"
+    writers = {f"{stem}.{name}": write for name, write in _WRITERS.items() if name in formats}
     if "onnx" in formats:
         require_extra("export", "onnx", "onnxscript", "onnxruntime")
     output = OutputFolder(folder, "export")
@@ -78,7 +83,7 @@ def export(
             err.print(f"Exporting {name}")
             try:
                 with warnings.catch_warnings(action="ignore"):
-                    program = program or trace(predictor.detector, predictor.pipeline)
+                    program = program or trace(predictor.detector, predictor.pipeline, half)
                     model = write(program, Path(scratch, name), predictor.classes)
                     files[name] = _compare([model(batch) for batch in batches], expected)
                     del model  # It holds a copy of the weights.

@@ -1,5 +1,7 @@
 """The detector with its pre- and post-processing, as one graph that other runtimes can run."""
 
+from contextlib import ExitStack
+
 import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
@@ -10,10 +12,12 @@ from cauvis_lit.detector import Detector
 _FIXED_POINT_ONE = 2048  # OpenCV resizes uint8 images in fixed point.
 
 
-def trace(detector: Detector, pipeline: Pipeline) -> ExportedProgram:
-    """A program for any batch size, height and width."""
-    model = Portable(detector, pipeline).requires_grad_(False).eval()
+def trace(detector: Detector, pipeline: Pipeline, half: bool = False) -> ExportedProgram:
+    """A program for any batch size, height and width. `half` is mixed precision in float16."""
+    model = Portable(detector, pipeline, half).requires_grad_(False).eval()
     example = torch.zeros(2, 90, 120, 3, dtype=torch.uint8)
+    if half:
+        _round_weights(model, example[:1])
     dynamic = dict.fromkeys(range(3), Dim.DYNAMIC)
     program = torch.export.export(model, (example,), dynamic_shapes=[dynamic])
     # A graph with autocast regions only loads after `run_decompositions`. With example inputs, that
@@ -27,42 +31,62 @@ def trace(detector: Detector, pipeline: Pipeline) -> ExportedProgram:
     return program
 
 
+def _round_weights(model: nn.Module, example: Tensor) -> None:
+    """Store in float16 the layers that run under autocast, which would convert them in each call."""
+
+    def round_layer(layer: nn.Module, _: object) -> None:
+        if torch.is_autocast_enabled("cpu"):
+            layer.half()
+
+    with ExitStack() as hooks:
+        for layer in model.modules():
+            if isinstance(layer, nn.Linear | nn.Conv2d):
+                hooks.enter_context(layer.register_forward_pre_hook(round_layer))
+        model(example)
+
+
 class Portable(nn.Module):
-    def __init__(self, detector: Detector, pipeline: Pipeline) -> None:
+    def __init__(self, detector: Detector, pipeline: Pipeline, half: bool) -> None:
         super().__init__()
-        self.detector, self.pipeline = detector, pipeline
+        self.detector, self.pipeline, self.in_float16 = detector, pipeline, half
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         """RGB uint8 [B, H, W, 3] gives xyxy boxes [B, D, 4] in its pixels, scores and labels."""
         count, height, width, _ = images.shape
-        pixels = resize(images, *self.pipeline.resized_shape(height, width)).permute(0, 3, 1, 2)
+        pixels = resize(images, *self.pipeline.resized_shape(height, width))
         sizes = torch.stack([torch.full((count,), side) for side in (width, height)], 1)
-        return tuple(self.detector.detect(pixels.float(), sizes))
+        with torch.autocast("cpu", torch.float16, self.in_float16, cache_enabled=False):
+            return tuple(self.detector.detect(pixels.float(), sizes))
 
 
 def resize(images: Tensor, height: int, width: int) -> Tensor:
-    """Resizes uint8 [B, H, W, C] to int32 [B, height, width, C], bit-exactly as `cv2.resize` does.
+    """Resizes uint8 [B, H, W, C] to int32 [B, C, height, width], rounding as `cv2.resize` does.
 
     Resizing in floating point changes every eighth value by one, which is enough to move boxes.
     """
+    values = images.float()  # TensorRT takes uint8 only to convert it to floats.
     rows = []
     for row, row_weight in _neighbours(images.shape[1], height):
-        lines = images.index_select(1, row)
+        lines = values.index_select(1, row)
         left, right = (
-            lines.index_select(2, column).int() * weight[:, None]
+            lines.index_select(2, column).permute(0, 3, 1, 2) * weight
             for column, weight in _neighbours(images.shape[2], width)
         )
-        rows.append((left + right) // 16 * row_weight[:, None, None] // 2**16)
-    return (rows[0] + rows[1] + 2) // 4
+        # Truncating is dividing with a remainder. Only the product needs more than float32's bits.
+        product = ((left + right) / 16).int() * row_weight.int()[:, None]
+        rows.append(product.div(2**16, rounding_mode="trunc"))
+    return ((rows[0] + rows[1] + 2) / 4).int()
 
 
 def _neighbours(old: int, new: int) -> list[tuple[Tensor, Tensor]]:
     """The indices and weights of the old pixels before, and after, each new pixel's centre."""
-    lengths = [torch.full((), length).double() for length in (old, new)]
-    centres = ((torch.arange(new).double() + 0.5) * (lengths[0] / lengths[1]) - 0.5).float()
+    # The centre is (i + ½) × old / new − ½. Whole numbers keep it exact without float64.
+    numerators, denominator = (2 * torch.arange(new) + 1) * old - new, torch.full((), 2 * new)
+    whole = numerators // denominator
+    centres = whole + (numerators - whole * denominator) / denominator
     before = centres.floor()
     weights = 1 - (centres - before), centres - before
     return [
-        ((before.long() + step).clamp(0, old - 1), (weight * _FIXED_POINT_ONE).round().int())
+        ((before.long() + step).clamp(0, old - 1), (weight * _FIXED_POINT_ONE).round())
         for step, weight in enumerate(weights)
     ]

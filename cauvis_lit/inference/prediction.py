@@ -19,7 +19,8 @@ from cauvis_lit.distributed.collectives import from_each_rank, largest_over_rank
 from cauvis_lit.distributed.signals import watch
 from cauvis_lit.errors import Stopped, UserError
 from cauvis_lit.inference.coco_results import CocoResults
-from cauvis_lit.inference.predictor import Detection, Predictor
+from cauvis_lit.inference.predictor import Predictor
+from cauvis_lit.inference.results import Detection, Result
 from cauvis_lit.inference.sources import drawn_name, is_video
 from cauvis_lit.structures import Inputs
 from cauvis_lit.utils.background import background, prefetch
@@ -36,13 +37,13 @@ class Prediction:
 
     predictor: Predictor
     folder: Path
-    threshold: float = 0.3
     draw: bool = True
     coco: CocoResults | None = None
 
     def run(self, files: dict[str, Path]) -> None:
         """A bad file does not stop the others: its error is reported at the end."""
         self._fabric, self._output = self.predictor.fabric, OutputFolder(self.folder, "predict")
+        self._threshold = self.predictor.threshold
         self._drawn = {name: drawn_name(name, files) for name in files if self.draw}
         self._file_errors, self._signal, self._count = list[UserError](), 0, 0
         if self._fabric.is_global_zero:
@@ -86,8 +87,10 @@ class Prediction:
                 fatal = error
         if self._count:
             kinds = "image(s)" if len(images) == len(files) else "image(s) and frames"
-            path = self.folder / _DETECTIONS
-            out.print(f"{self._detections.count:,} detection(s) in {self._count:,} {kinds}: {path}")
+            found = f"{self._detections.count:,} detection(s) in {self._count:,} {kinds}"
+            out.print(
+                f"{found}, at a threshold of {self._threshold:g}: {self.folder / _DETECTIONS}"
+            )
         if fatal:
             raise fatal
 
@@ -160,19 +163,19 @@ class Prediction:
         [self._signal] = largest_over_ranks([watch.signal], self._fabric.device)
         return bool(self._signal)
 
-    def _detect(self, inputs: Inputs | None) -> list[list[Detection]]:
-        threshold = 0.0 if self.coco else self.threshold  # COCO's AP needs the low scores too.
-        return self.predictor.detect_as_lists(inputs, threshold) if inputs else []
+    def _detect(self, inputs: Inputs | None) -> list[Result]:
+        threshold = 0.0 if self.coco else self._threshold  # COCO's AP needs the low scores too.
+        return self.predictor.results_of(inputs, threshold) if inputs else []
 
     def _record(self, detections: list[Detection], **source: Any) -> None:
         if self._fabric.is_global_zero:
             self._count += 1
-            self._detections.extend(source | d for d in detections if d["score"] >= self.threshold)
+            self._detections.extend(source | d for d in detections if d["score"] >= self._threshold)
             if self.coco:
                 self._coco_results.extend(self.coco.rows(source["image"], detections))
 
     def _save_image(self, name: str, image: np.ndarray, detections: list[Detection]) -> None:
-        shown = [item for item in detections if item["score"] >= self.threshold]
+        shown = [item for item in detections if item["score"] >= self._threshold]
         self._output.save_picture(self._drawn[name], self.predictor.draw(image, shown))
 
     def _save_frame(self, add: Callable[..., None], frame: Frame, shown: list[Detection]) -> None:

@@ -33,6 +33,7 @@ class Checkpoint:
     global_step: int = 0
     training: dict[str, Any] | None = None  # Everything else that `fit` needs to resume.
     images: dict[str, Tensor] | None = None  # Hashes of the run's images; see `SeenImages`.
+    threshold: float | None = None  # See `Detector.threshold`.
 
     @classmethod
     def of(cls, detector: Detector, settings: Mapping[str, Any], path: Path) -> "Checkpoint":
@@ -40,7 +41,9 @@ class Checkpoint:
         tensors = detector.state_dict().items()
         state = {k: v.to("cpu", copy=True) for k, v in tensors if k not in pretrained_keys}
         kept = {group: settings[group] for group in ("model", "data")}
-        return cls(path, kept, state, detector.backbone.pretrained_hash)
+        return cls(
+            path, kept, state, detector.backbone.pretrained_hash, threshold=detector.threshold
+        )
 
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":
@@ -55,19 +58,22 @@ class Checkpoint:
                 f"{path}: its format is version {version}, and this release reads version "
                 f"{FORMAT_VERSION}; upgrade cauvis-lit"
             )
-        match content:
+        match {"threshold": None} | content:
             case {
                 "settings": {"model": dict(model), "data": dict(data)},
                 "state_dict": dict(state),
                 "pretrained_hash": str() | None as pretrained_hash,
                 "global_step": int(step),
                 "training": dict() | None as training,
+                "threshold": float() | None as threshold,
             } if all(isinstance(tensor, Tensor) for tensor in state.values()):
                 # Before this setting existed, 16 bits were scaled from their full range.
                 settings = {"model": model, "data": {"pixel_range": list(SIXTEEN_BITS)} | data}
                 check_size(settings, path)
                 images = content.get("images")
-                return cls(path, settings, state, pretrained_hash, step, training, images)
+                return cls(
+                    path, settings, state, pretrained_hash, step, training, images, threshold
+                )
         raise UserError(f"{path}: a damaged checkpoint: some of its entries are missing or wrong")
 
     def write(self) -> None:
@@ -98,6 +104,7 @@ class Checkpoint:
                 f"{self.path}: does not fit the model that the settings give: {problem}"
             )
         detector.load_state_dict(self.state_dict, strict=False)
+        detector.threshold = self.threshold
         backbone.pretrained_keys = frozenset(
             name for name in backbone.pretrained_keys if f"backbone.{name}" not in self.state_dict
         )

@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cauvis_lit.backbone.fourier import grid_filter, high_pass
+from cauvis_lit.backbone.fourier import grid_filter, high_pass, high_pass_product
 from tests.backbone.definitions import filter_1d, filter_2d
 
 CPU = torch.device("cpu")
@@ -13,6 +13,7 @@ CPU = torch.device("cpu")
 def test_the_real_transform_gives_the_published_filter(count):
     u = torch.randn(count, 3)
     torch.testing.assert_close(high_pass(u), filter_1d(u))
+    torch.testing.assert_close(high_pass_product(count, CPU)(u), filter_1d(u))
 
 
 @pytest.mark.parametrize("kind", ["high_2d", "low_2d", "amplitude_2d"])

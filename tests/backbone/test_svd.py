@@ -92,4 +92,6 @@ def test_the_exported_iteration_agrees_on_hard_spectra(rule):
 
     program = torch.export.export(Module(), (scores,))
     assert "eigh" not in program.graph_module.code
-    torch.testing.assert_close(program.module()(scores), rule(scores), atol=1e-5, rtol=1e-6)
+    errors = (program.module()(scores) - rule(scores)).abs().amax((1, 2))
+    assert (errors <= 2e-3 * scores.abs().amax((1, 2))).all()  # The export is in float32.
+    assert errors[: len(SPECTRA)].max() < 1e-4

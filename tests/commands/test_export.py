@@ -19,7 +19,11 @@ from tests.helpers import TINY, read_json, scenes
 @given(*[st.integers(1, 200)] * 4)
 def test_the_graph_resizes_as_opencv_does(height, width, new_height, new_width):
     image = np.random.default_rng(0).integers(256, size=(height, width, 3), dtype=np.uint8)
-    ours = portable.resize(torch.tensor(image)[None], new_height, new_width)[0].numpy()
+    ours = (
+        portable.resize(torch.tensor(image)[None], new_height, new_width)[0]
+        .permute(1, 2, 0)
+        .numpy()
+    )
     # Equal on x86. Other processors' builds of OpenCV may round otherwise.
     assert np.abs(ours - cv2.resize(image, (new_width, new_height))).max() <= 1
 

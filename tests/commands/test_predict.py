@@ -17,7 +17,7 @@ from cauvis_lit.distributed.signals import Watch
 from cauvis_lit.errors import UserError
 from cauvis_lit.inference.predictor import Predictor
 from cauvis_lit.training.checkpoint import Checkpoint
-from tests.helpers import read_json, scenes, write_video
+from tests.helpers import TINY, label_own_detections, read_json, scenes, write_video
 
 
 @pytest.fixture
@@ -252,3 +252,43 @@ def test_an_added_suffix_never_gives_two_pictures_one_name(predict):
     predict("--source=photos/more", "--out=out")
     sizes = {path.name: Image.open(path).size for path in Path("out").glob("*.png")}
     assert sizes == {"wide.gif.png": (700, 100), "wide.gif.png.png": (40, 30)}
+
+
+def test_lists_and_batches_give_what_single_images_give(trained):
+    predictor, frames = cauvis_lit.load(trained / "best.ckpt"), np.stack(scenes(5))
+    expected, tensor = [predictor(frame, 0) for frame in frames], torch.tensor(frames)
+    first = tensor.permute(0, 3, 1, 2)
+    Image.fromarray(frames[0]).save("a.png")
+    mixed = "a.png", Image.fromarray(frames[1]), frames[2], first[3], tensor[4]
+    for images in (frames, tensor, first, (first / 255).requires_grad_(), mixed, iter(frames)):
+        for found, single in zip(predictor(images, 0), expected, strict=True):
+            assert_same_detections(found, single)
+    assert predictor(first[0], 0) == expected[0]
+    assert [len(found) for found in predictor([frames[0], frames[1, :50]], 0)] == [36, 36]
+    assert predictor([]) == []
+    for threshold in (30, "a.png"):
+        with pytest.raises(UserError, match="threshold: a score from 0 to 1"):
+            predictor("a.png", threshold)
+
+
+def test_a_result_is_a_plain_list_and_has_arrays(trained):
+    predictor = cauvis_lit.load(trained / "best.ckpt")
+    found, nothing = (predictor(scenes(1)[0], threshold) for threshold in (0, 1))
+    rows = zip(found.labels, found.scores.tolist(), found.boxes.tolist(), strict=True)
+    plain = [{"label": predictor.classes[n], "score": score, "box": box} for n, score, box in rows]
+    assert json.loads(json.dumps(found)) == plain
+    assert (nothing, nothing.boxes.shape, nothing.labels.shape) == ([], (0, 4), (0,))
+
+
+def test_the_default_threshold_is_the_best_of_the_source_domain(predict, trained, data, cli):
+    label_own_detections(cli, trained / "best.ckpt", data)
+    start = "--start_from", trained / "best.ckpt", "--model.lr=1e-9", "--trainer.max_steps=1"
+    cli("fit", "-c", TINY, *start)
+    best = Path("checkpoints/tiny/best.ckpt")
+    predictor = cauvis_lit.load(best)
+    assert predictor.threshold < 0.3
+    assert f"--threshold {predictor.threshold:.3f}" in best.with_name("report.html").read_text()
+    image = data / "clear/JPEGImages/clear_test_000.jpg"
+    assert predictor(image) == predictor(image, predictor.threshold) != []
+    predict("--ckpt_path", best, "--source", image, "--out=out")
+    assert_same_detections(read_json(Path("out/detections.json")), predictor(image))

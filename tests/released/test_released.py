@@ -22,7 +22,7 @@ def _run(_isolated):
 
 def detections():
     predictor = cauvis_lit.load("run/last.ckpt", "--model.backbone.weights=vit.safetensors")
-    assert predictor.classes == ["cat", "dog"]
+    assert (predictor.classes, predictor.threshold) == (["cat", "dog"], 0.3)
     return [[item["score"], *item["box"]] for item in predictor("data/JPEGImages/0.bmp", 0)]
 
 

@@ -121,8 +121,8 @@ def test_validate_returns_the_metrics_and_predict_the_detections(command_run, da
     _, foggy = trainer.predict(module, datamodule=settings.data())
     image = foggy[3][0]
     loaded = cauvis_lit.load(best)(settings.data().domains["foggy"].path(image["index"]), 0)
-    assert image["boxes"].tolist() == [item["box"] for item in loaded]
-    assert image["scores"].tolist() == [item["score"] for item in loaded]
+    for name in ("boxes", "scores", "labels"):
+        torch.testing.assert_close(image[name].numpy(), getattr(loaded, name), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("monitor", ["clear/ap50_published", "loss"])

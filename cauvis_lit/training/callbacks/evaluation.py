@@ -43,7 +43,7 @@ class Evaluator(Callback):
         """The last validation's metrics, as in `metrics.json`."""
         self.keep_analyses = False
         self.analyses: dict[str, Analysis] = {}
-        """With `keep_analyses`, on rank 0: what the report shows of each domain."""
+        """On rank 0, the error analysis of the source, or with `keep_analyses` of each domain."""
         self._found: defaultdict[int, _ByImage] = defaultdict(dict)
 
     @property
@@ -91,6 +91,9 @@ class Evaluator(Callback):
         metrics = self.flat_metrics(means=not fitting)
         pl_module.log_dict(metrics, logger=not fitting, reduce_fx="max", sync_dist=True)
         if fitting and not trainer.sanity_checking:
+            source = self.analyses.get(names[0])
+            threshold = trainer.strategy.broadcast(source and source.rates.best_threshold)
+            pl_module.detector.threshold = threshold  # type: ignore[union-attr]
             # Lightning would log these one step before the losses of the same step.
             for logger in trainer.loggers:
                 logger.log_metrics(metrics, trainer.global_step)
@@ -102,7 +105,7 @@ class Evaluator(Callback):
         found, truth = join_images(results, data.domains[name])
         if not (np.isfinite(found.boxes).all() and np.isfinite(found.scores).all()):
             return {}
-        if self.keep_analyses:
+        if self.keep_analyses or name == next(iter(data.domains)):
             source = next(iter(self.analyses.values()), None)
             threshold = source.threshold if source else None
             self.analyses[name] = analyse_domain(found, truth, len(data.classes), threshold)

@@ -229,6 +229,8 @@ def _parser() -> argparse.ArgumentParser:
     formats = ["pt2", "onnx"]
     sub.add_argument("--format", nargs="+", choices=formats, default=formats, help="(both)")
     sub.add_argument("--half", action="store_true", help="in float16 for GPUs, as model.fp16.*")
+    text = "for GPUs, ONNX runs a batch's images together, as it does with --half"
+    sub.add_argument("--batched", action="store_true", help=text)
 
     sub = command("inspect", "draw what the adapter does to an image", False)
     path(sub, "--ckpt_path", "F", "the checkpoint", required=True)

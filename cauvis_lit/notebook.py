@@ -30,13 +30,14 @@ _FITTING = threading.Lock()  # Runs share the global random generators, so threa
 
 def fit_detector(configs: Sequence[str], overrides: Sequence[str]) -> Predictor:
     message = None
-    try:
-        with _FITTING, isolate_rng(), _without_lightnings_advice(), watch.watching_ctrl_c():
-            detector = _fit(configs, overrides)
-    except Interrupted:
-        message = "The same call resumes from the last save."
-    except Stopped as stop:
-        message = str(stop).replace("command", "call")
+    with _FITTING, isolate_rng(), _without_lightnings_advice():
+        try:
+            with watch.watching_ctrl_c():
+                detector = _fit(configs, overrides)
+        except Interrupted:
+            message = "The same call resumes from the last save."
+        except Stopped as stop:
+            message = str(stop).replace("command", "call")
     gc.collect()  # The Trainer's reference cycles hold its workers and its GPU memory.
     if message:  # Raised here, so that the traceback that a notebook keeps does not hold them too.
         raise KeyboardInterrupt(message)

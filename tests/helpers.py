@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from fractions import Fraction
@@ -84,6 +85,25 @@ def label_own_detections(cli, checkpoint, data):
     for number, file in enumerate(sorted(data.glob("clear/Annotations/*test*"))):
         mine = [item for item in found if item["image"] == f"{file.stem}.jpg"][number::7]
         file.write_text(annotation(*((item["label"], *item["box"]) for item in mine)))
+
+
+def assert_suits_tensorrt(path):
+    """Its parser has no DFT, no float64 and no sequences, and only converts uint8 to floats."""
+    import onnx  # Late, since few tests need it.
+
+    graphs = [onnx.shape_inference.infer_shapes(onnx.load(path)).graph]
+    for graph in graphs:  # The list grows by the bodies of loops.
+        graphs += [a.g for node in graph.node for a in node.attribute if a.HasField("g")]
+    types = {t.name: t.data_type for graph in graphs for t in graph.initializer}
+    for graph in graphs:
+        values = (*graph.input, *graph.value_info, *graph.output)
+        types |= {value.name: value.type.tensor_type.elem_type for value in values}
+    assert onnx.TensorProto.DOUBLE not in types.values()
+    for node in (node for graph in graphs for node in graph.node):
+        assert not re.search("DFT|Sequence|Bit|Optional|Unique", node.op_type)
+        if any(types.get(name) == onnx.TensorProto.UINT8 for name in node.input):
+            result = node.op_type, types[node.output[0]]
+            assert result in (("Cast", onnx.TensorProto.FLOAT), ("Shape", onnx.TensorProto.INT64))
 
 
 def weights(path):

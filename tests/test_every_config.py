@@ -8,7 +8,7 @@ import pytest
 import cauvis_lit
 from cauvis_lit.training.config_files import PACKAGED, as_yaml, read_config
 from cauvis_lit.training.settings import Settings
-from tests.helpers import TINY, read_json, scenes
+from tests.helpers import TINY, assert_suits_tensorrt, read_json, scenes
 from tests.stops import assert_same_run
 
 
@@ -82,3 +82,4 @@ def test_it_exports_for_landscape_portrait_and_square_images(configs, data, cli)
     files = read_json(Path("out/model.json"))["files"]
     for name in ("model.pt2", "model.onnx"):
         assert files[name]["agree"] == files[name]["detections"] > 0
+    assert_suits_tensorrt("out/model.onnx")

@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-from cauvis_lit.inference.export import describe_agreement, export
+from cauvis_lit.inference.export import Tolerance, export
 from cauvis_lit.training.checkpoint import Checkpoint
 from cauvis_lit.training.loading import settings_of
 from cauvis_lit.utils.console import out
@@ -16,11 +16,14 @@ def run(arguments: Namespace, overrides: list[str]) -> None:
         checkpoint, settings, arguments.format, folder, arguments.source, arguments.half
     )
     for name, agreement in written.items():
-        out.print(f"{folder / name}: {describe_agreement(agreement)}.")
+        out.print(f"{folder / name}: {Tolerance.of(arguments.half).describe(agreement)}.")
     out.print(
         "The input `images` is RGB as uint8 [batch, height, width, 3], of any size. The outputs "
-        "are `boxes` (xyxy in its pixels), `scores` and `labels`; model.json has the class names."
+        "are `boxes` (xyxy in its pixels), `scores` and `labels`; model.json has the class names "
+        "and the threshold."
     )
+    if tile := settings.data().pipeline.tile:
+        out.print("It was trained on tiles: give it windows of {} × {} pixels.".format(*tile))
     if pixel_range := settings.data().pipeline.pixel_range:
         out.print(
             "Scale images of over 8 bits to uint8 first, from {:g} to {:g}.".format(*pixel_range)

@@ -131,7 +131,7 @@ def infers_in_bf16(x: Tensor, weight: Tensor) -> bool:
         and x.is_cpu
         and torch.is_autocast_enabled("cpu")
         and torch.get_autocast_dtype("cpu") == torch.bfloat16
-        and x.numel() * len(weight) >= _LEAST_PRODUCT
+        and x.numel() * len(weight) >= _LEAST_PRODUCT // 4
     )
 
 

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import cv2
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -13,7 +14,7 @@ import cauvis_lit
 from cauvis_lit.inference import export, portable
 from cauvis_lit.training.checkpoint import Checkpoint
 from cauvis_lit.training.settings import Settings
-from tests.helpers import TINY, read_json, scenes
+from tests.helpers import TINY, assert_suits_tensorrt, read_json, scenes
 
 
 @given(*[st.integers(1, 200)] * 4)
@@ -36,6 +37,8 @@ def test_both_files_give_the_checkpoints_detections_at_any_size(trained, module,
     assert session.get_inputs()[0].shape == ["batch", "height", "width", 3]
     for text in (session.get_modelmeta().custom_metadata_map["classes"], extra["classes.json"]):
         assert json.loads(text) == read_json(Path("out/model.json"))["classes"] == predictor.classes
+    assert read_json(Path("out/model.json"))["threshold"] == predictor.threshold
+    assert_suits_tensorrt("out/model.onnx")
     assert not any("cauvis_lit" in str(node.target) for node in program.graph.nodes)
     for name in ("model.onnx", "model.pt2"):
         assert str(Path(portable.__file__).parent).encode() not in Path("out", name).read_bytes()
@@ -52,6 +55,23 @@ def test_both_files_give_the_checkpoints_detections_at_any_size(trained, module,
             torch.testing.assert_close(
                 list(map(torch.as_tensor, results)), list(expected), atol=1e-2, rtol=0
             )
+
+
+def test_half_precision_has_float16_weights_and_float32_boxes(trained, cli):
+    best = trained / "best.ckpt"
+    printed = cli("export", "--ckpt_path", best, "--out=out", "--half", "--data.tile_size=100").out
+    assert "windows of 100 × 100" in printed
+    assert_suits_tensorrt("out/model.fp16.onnx")
+    images, program = np.stack(scenes(2)), torch.export.load("out/model.fp16.pt2")
+    stored = onnx.load("out/model.fp16.onnx").graph.initializer
+    halves = sum(np.prod(t.dims) for t in stored if t.data_type == onnx.TensorProto.FLOAT16)
+    assert halves > 0.7 * sum(np.prod(t.dims) for t in stored)
+    session = onnxruntime.InferenceSession("out/model.fp16.onnx")
+    expected = np.stack([result.scores for result in cauvis_lit.load(best)(images, 0)])
+    for results in (session.run(None, {"images": images}), program.module()(torch.tensor(images))):
+        boxes, scores, _ = map(np.asarray, results)
+        assert boxes.dtype == scores.dtype == np.float32
+        np.testing.assert_allclose(scores, expected, rtol=0.03)
 
 
 def test_an_export_that_differs_is_not_kept(trained, cli, monkeypatch):

@@ -10,10 +10,14 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+<<<<<<< HEAD
 from cauvis_lit.layers.linear import infers_in_bf16, suits_onednn
+=======
+from cauvis_lit.layers.attention import dot_product_attention
+from cauvis_lit.layers.linear import suits_onednn
+>>>>>>> main
 from cauvis_lit.utils.private_apis import onednn_linear
 
 _SCORES = 2**22  # This many attention scores fit in a processor's cache.
@@ -27,7 +31,7 @@ def self_attention(qkv: Tensor) -> Tensor:
     if suits_onednn(head, head):
         return _forward(qkv)[0]
     q, k, v = (t.transpose(1, 2) for t in qkv.unbind(2))
-    return F.scaled_dot_product_attention(q, k, v).transpose(1, 2)
+    return dot_product_attention(q, k, v).transpose(1, 2)
 
 
 def _infer(qkv: Tensor) -> Tensor:

@@ -73,7 +73,8 @@ def _fit(configs: Sequence[str], overrides: Sequence[str]) -> Predictor:
             raise
         err.print(str(stop).replace("command", "call"))
     best = Checkpoint.read(Run.of(settings).best)
-    return Predictor(best, settings, lone_fabric(settings.trainer_arguments()))
+    as_in_load = settings.trainer_arguments() | {"precision": None}
+    return Predictor(best, settings, lone_fabric(as_in_load))
 
 
 @contextmanager

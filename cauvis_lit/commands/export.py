@@ -12,9 +12,8 @@ def run(arguments: Namespace, overrides: list[str]) -> None:
     checkpoint = Checkpoint.read(arguments.ckpt_path)
     settings = settings_of(checkpoint, arguments.config, [*overrides, "--speed.compile=false"])
     folder = arguments.out or checkpoint.path.with_name(f"export-{checkpoint.path.stem}")
-    written = export(
-        checkpoint, settings, arguments.format, folder, arguments.source, arguments.half
-    )
+    options = {"source": arguments.source, "half": arguments.half, "batched": arguments.batched}
+    written = export(checkpoint, settings, arguments.format, folder, **options)
     for name, agreement in written.items():
         out.print(f"{folder / name}: {Tolerance.of(arguments.half).describe(agreement)}.")
     out.print(

@@ -32,7 +32,7 @@ def trace(detector: Detector, pipeline: Pipeline, half: bool = False) -> Exporte
 
 
 def _round_weights(model: nn.Module, example: Tensor) -> None:
-    """Store in float16 the layers that run under autocast, which would convert them in each call."""
+    """Store in float16 the layers that autocast would convert in each call."""
 
     def round_layer(layer: nn.Module, _: object) -> None:
         if torch.is_autocast_enabled("cpu"):

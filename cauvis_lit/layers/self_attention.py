@@ -12,12 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-<<<<<<< HEAD
-from cauvis_lit.layers.linear import infers_in_bf16, suits_onednn
-=======
 from cauvis_lit.layers.attention import dot_product_attention
-from cauvis_lit.layers.linear import suits_onednn
->>>>>>> main
+from cauvis_lit.layers.linear import infers_in_bf16, suits_onednn
 from cauvis_lit.utils.private_apis import onednn_linear
 
 _SCORES = 2**22  # This many attention scores fit in a processor's cache.

@@ -22,6 +22,16 @@ def test_a_block_is_timms(options, tokens, monkeypatch):
     assert_same(fast(x), plain(x), (x, *weights), 1e-5)
 
 
+def test_inference_in_bf16_is_close_to_float32():
+    plain, x = Block(128, 2).requires_grad_(False), torch.randn(2, 601, 128)
+    plain.attn.qkv.weight *= 3
+    use_fast_layers(fast := copy.deepcopy(plain))
+    expected = plain(x) - x
+    for in_bf16, tolerance in ((True, 0.03), (False, 1e-5)):  # Each has its own packed weights.
+        with torch.inference_mode(), torch.autocast("cpu", enabled=in_bf16):
+            assert (fast(x) - x - expected).norm() < tolerance * expected.norm()
+
+
 def test_scores_beyond_the_range_of_exp_are_safe():
     qkv = 12 * torch.randn(1, 601, 3, 1, 64, dtype=torch.float64, requires_grad=True)
     attend = self_attention.self_attention

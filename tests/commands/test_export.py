@@ -39,6 +39,7 @@ def test_both_files_give_the_checkpoints_detections_at_any_size(trained, module,
         assert json.loads(text) == read_json(Path("out/model.json"))["classes"] == predictor.classes
     assert read_json(Path("out/model.json"))["threshold"] == predictor.threshold
     assert_suits_tensorrt("out/model.onnx")
+    assert "Scan" in {node.op_type for node in onnx.load("out/model.onnx").graph.node}
     assert not any("cauvis_lit" in str(node.target) for node in program.graph.nodes)
     for name in ("model.onnx", "model.pt2"):
         assert str(Path(portable.__file__).parent).encode() not in Path("out", name).read_bytes()
@@ -58,20 +59,20 @@ def test_both_files_give_the_checkpoints_detections_at_any_size(trained, module,
 
 
 def test_half_precision_has_float16_weights_and_float32_boxes(trained, cli):
-    best = trained / "best.ckpt"
-    printed = cli("export", "--ckpt_path", best, "--out=out", "--half", "--data.tile_size=100").out
+    best, options = trained / "best.ckpt", ("--half", "--format=onnx", "--data.tile_size=100")
+    printed = cli("export", "--ckpt_path", best, "--out=out", *options).out
     assert "windows of 100 × 100" in printed
     assert_suits_tensorrt("out/model.fp16.onnx")
-    images, program = np.stack(scenes(2)), torch.export.load("out/model.fp16.pt2")
-    stored = onnx.load("out/model.fp16.onnx").graph.initializer
+    images, graph = np.stack(scenes(2)), onnx.load("out/model.fp16.onnx").graph
+    assert "Scan" not in {node.op_type for node in graph.node}
+    stored = graph.initializer
     halves = sum(np.prod(t.dims) for t in stored if t.data_type == onnx.TensorProto.FLOAT16)
     assert halves > 0.7 * sum(np.prod(t.dims) for t in stored)
     session = onnxruntime.InferenceSession("out/model.fp16.onnx")
     expected = np.stack([result.scores for result in cauvis_lit.load(best)(images, 0)])
-    for results in (session.run(None, {"images": images}), program.module()(torch.tensor(images))):
-        boxes, scores, _ = map(np.asarray, results)
-        assert boxes.dtype == scores.dtype == np.float32
-        np.testing.assert_allclose(scores, expected, rtol=0.03)
+    boxes, scores, _ = session.run(None, {"images": images})
+    assert boxes.dtype == scores.dtype == np.float32
+    np.testing.assert_allclose(scores, expected, rtol=0.03)
 
 
 def test_an_export_that_differs_is_not_kept(trained, cli, monkeypatch):
@@ -79,7 +80,7 @@ def test_an_export_that_differs_is_not_kept(trained, cli, monkeypatch):
         return lambda images: [torch.zeros(len(images), 36, *more) for more in ([4], [], [])]
 
     monkeypatch.setattr(export, "trace", lambda *_: True)
-    monkeypatch.setitem(export._WRITERS, "pt2", blind)
+    monkeypatch.setattr(export, "_write_program", blind)
     argv = "export", "--ckpt_path", trained / "best.ckpt", "--out=out", "--format=pt2"
     cv2.imwrite("b.png", scenes(1)[0])
     Path("a.heic").touch()

@@ -9,7 +9,7 @@ from torch.export import Dim, ExportedProgram
 from cauvis_lit.data.transforms import Pipeline
 from cauvis_lit.detector import Detector
 
-_FIXED_POINT_ONE = 2048  # OpenCV resizes uint8 images in fixed point.
+_FIXED_POINT = 2048  # OpenCV resizes uint8 images in fixed point.
 
 
 def trace(detector: Detector, pipeline: Pipeline, half: bool = False) -> ExportedProgram:
@@ -56,11 +56,11 @@ class Portable(nn.Module):
         pixels = resize(images, *self.pipeline.resized_shape(height, width))
         sizes = torch.stack([torch.full((count,), side) for side in (width, height)], 1)
         with torch.autocast("cpu", torch.float16, self.in_float16, cache_enabled=False):
-            return tuple(self.detector.detect(pixels.float(), sizes))
+            return tuple(self.detector.detect(pixels, sizes))
 
 
 def resize(images: Tensor, height: int, width: int) -> Tensor:
-    """Resizes uint8 [B, H, W, C] to int32 [B, C, height, width], rounding as `cv2.resize` does.
+    """Resizes uint8 [B, H, W, C] to float32 [B, C, height, width], rounding as `cv2.resize` does.
 
     Resizing in floating point changes every eighth value by one, which is enough to move boxes.
     """
@@ -72,10 +72,12 @@ def resize(images: Tensor, height: int, width: int) -> Tensor:
             lines.index_select(2, column).permute(0, 3, 1, 2) * weight
             for column, weight in _neighbours(images.shape[2], width)
         )
-        # Truncating is dividing with a remainder. Only the product needs more than float32's bits.
-        product = ((left + right) / 16).int() * row_weight.int()[:, None]
-        rows.append(product.div(2**16, rounding_mode="trunc"))
-    return ((rows[0] + rows[1] + 2) / 4).int()
+        # OpenCV keeps 7 bits after the point here, and 2 after the next product. That product
+        # has more bits than float32, so it is taken in two parts.
+        line, scaled = ((left + right) * 128).floor(), row_weight[:, None] * 64
+        high, low = scaled.floor(), scaled - scaled.floor()
+        rows.append((line * (high / 2048) + (line * low).floor() / 2048).floor())
+    return ((rows[0] + rows[1] + 2) / 4).floor()
 
 
 def _neighbours(old: int, new: int) -> list[tuple[Tensor, Tensor]]:
@@ -87,6 +89,6 @@ def _neighbours(old: int, new: int) -> list[tuple[Tensor, Tensor]]:
     before = centres.floor()
     weights = 1 - (centres - before), centres - before
     return [
-        ((before.long() + step).clamp(0, old - 1), (weight * _FIXED_POINT_ONE).round())
+        ((before + step).clamp(0, old - 1).long(), (weight * _FIXED_POINT).round() / _FIXED_POINT)
         for step, weight in enumerate(weights)
     ]

@@ -18,6 +18,8 @@ _MIN_TILES = 4  # In a forward pass.
 class Detector(nn.Module):
     """With `nms_iou` under 1, `detect` removes duplicates by class-wise NMS at that IoU."""
 
+    threshold: float | None = None
+    """The score with the best F1 in the last validation during training. `detect` ignores it."""
     mean: Tensor
     std: Tensor
     max_detections = 300

@@ -1,9 +1,10 @@
-"""`validate`: score a checkpoint on every domain."""
+"""`validate`: score a checkpoint, or a pretrained detector as it is, on every domain."""
 
 from argparse import Namespace
 from pathlib import Path
 
 from cauvis_lit.errors import UserError
+from cauvis_lit.training.baseline import baseline_checkpoint
 from cauvis_lit.training.checkpoint import Checkpoint
 from cauvis_lit.training.loading import settings_of
 from cauvis_lit.training.run import RUNS, Run
@@ -13,16 +14,24 @@ from cauvis_lit.utils.outputs import OutputFolder
 
 
 def run(arguments: Namespace, overrides: list[str]) -> None:
-    path = arguments.ckpt_path or _default(arguments.config, overrides)
-    checkpoint = Checkpoint.read(path)
-    folder = OutputFolder(arguments.out or path.with_name(f"validate-{path.stem}"), "validate")
-    validate(checkpoint, settings_of(checkpoint, arguments.config, overrides), folder)
+    configs, path, is_baseline = arguments.config, arguments.ckpt_path, arguments.baseline
+    if is_baseline and path:
+        raise UserError("--baseline scores the detector of model.name; leave out --ckpt_path")
+    if is_baseline or (configs and not path):
+        settings = Settings(configs or ["pretrained"], overrides)
+        path, name = Run.of(settings).best, settings.values["model"]["name"]
+        is_baseline |= bool(name) and not path.exists()
+    if is_baseline:
+        out = arguments.out or RUNS / f"baseline-{Path(name or '').name}"
+        checkpoint = baseline_checkpoint(settings, out / "baseline.ckpt")
+    else:
+        checkpoint = Checkpoint.read(path := path or _only_run())
+        out = arguments.out or path.with_name(f"validate-{path.stem}")
+    folder = OutputFolder(out, "validate")
+    validate(checkpoint, settings_of(checkpoint, configs, overrides), folder, save=is_baseline)
 
 
-def _default(configs: list[str], overrides: list[str]) -> Path:
-    """`best.ckpt` of the config's run, or of the only run."""
-    if configs:
-        return Run.of(Settings(configs, overrides)).best
+def _only_run() -> Path:
     found = sorted(RUNS.glob("*/best.ckpt"))
     if len(found) == 1:
         return found[0]

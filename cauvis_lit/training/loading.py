@@ -29,7 +29,7 @@ def settings_of(
 
 def download_once(settings: Settings, pretrained: bool | None = None) -> None:
     """Download the pretrained weights on one rank of each node. All ranks call this together."""
-    backbone = flatten(settings.values["model"]["backbone"])
+    backbone = flatten(settings.values["model"]["backbone"] or {})
     from_hub = backbone.keys() >= {"name", "weights"} and not backbone["weights"]
     if from_hub and (backbone.get("pretrained") if pretrained is None else pretrained):
         fill_cache(lambda: find_weights(backbone["name"]))

@@ -22,6 +22,7 @@ from cauvis_lit.errors import UserError, require_fraction, require_not_negative,
 from cauvis_lit.heads import Head
 from cauvis_lit.loss import SetLoss
 from cauvis_lit.loss.criterion import TERMS
+from cauvis_lit.pretrained import Architecture, PretrainedDetector
 from cauvis_lit.structures import BatchDetections, ImageBatch, Step, Targets
 from cauvis_lit.training.callbacks.ema import EMA
 from cauvis_lit.training.callbacks.evaluation import Evaluator
@@ -67,15 +68,20 @@ class DetectionModule(lightning.LightningModule):
             `weight_decay` unless its `init_args` have their own.
         lr_scheduler: A torch scheduler, by `class_path`, in place of the built-in drops. Beside
             `class_path`, `interval` is step or epoch, and `monitor` names a metric.
+        name: A pretrained detector of the transformers library, by its id on the Hugging Face hub
+            or its folder. It replaces the backbone, the neck, the head and the loss.
+        aliases: Maps a class name to another name for it. The pretrained weights, or those of
+            `start_from`, are kept for a class that they know by either.
+        architecture: That of the detector that `name` names.
     """
 
     def __init__(
         self,
         classes: int,
         image_size: int,
-        backbone: Callable[[int], Backbone],
-        neck: Callable[[Sequence[int]], Neck],
-        head: Callable[[Sequence[int], int], Head],
+        backbone: Callable[[int], Backbone] | None = None,
+        neck: Callable[[Sequence[int]], Neck] | None = None,
+        head: Callable[[Sequence[int], int], Head] | None = None,
         loss: SetLoss = SetLoss(),  # noqa: B008
         lr: float = 1e-4,
         backbone_lr_scale: float = 0.1,
@@ -89,6 +95,9 @@ class DetectionModule(lightning.LightningModule):
         nms_iou: float | None = None,
         optimizer: ClassSpec | None = None,
         lr_scheduler: ClassSpec | None = None,
+        name: str | None = None,
+        aliases: dict[str, str] | None = None,
+        architecture: Architecture | None = None,
     ) -> None:
         super().__init__()
         require_positive("model", lr=lr, clip_norm=clip_norm)
@@ -99,13 +108,20 @@ class DetectionModule(lightning.LightningModule):
         require_fraction("model", average_decay=average_decay)
         if nms_iou is not None and not 0 < nms_iou <= 1:
             raise UserError(f"model.nms_iou: {nms_iou} is not above 0 and up to 1; 1 turns NMS off")
-        maps = backbone(image_size)
-        levels = neck(maps.channels)
-        decoder = head(levels.channels, classes)
-        if nms_iou is None:
-            nms_iou = 0.6 if loss.focal.iou_power or getattr(decoder, "cell_matches", 0) else 1.0
-        self.detector = Detector(maps, levels, decoder, nms_iou)
-        self.loss, self.lr, self.backbone_lr_scale = loss, lr, backbone_lr_scale
+        self.detector: Detector
+        self.loss: Callable[..., dict[str, Tensor]]
+        if architecture:
+            self.detector = PretrainedDetector(architecture, classes, nms_iou or 1.0)
+            self.loss = self.detector.head.loss
+        else:
+            assert backbone and neck and head  # noqa: PT018
+            maps = backbone(image_size)
+            levels = neck(maps.channels)
+            decoder = head(levels.channels, classes)
+            duplicates = loss.focal.iou_power or getattr(decoder, "cell_matches", 0)
+            nms_iou = nms_iou or (0.6 if duplicates else 1.0)
+            self.detector, self.loss = Detector(maps, levels, decoder, nms_iou), loss
+        self.lr, self.backbone_lr_scale = lr, backbone_lr_scale
         self.weight_decay, self.clip_norm, self.muon = weight_decay, clip_norm, muon
         self.optimizer_spec, self.scheduler_spec = optimizer, lr_scheduler
         self.scheduler: Scheduler | None = None
@@ -179,10 +195,13 @@ class DetectionModule(lightning.LightningModule):
 
     def _build_optimizer(self) -> Optimizer:
         spec, uses_muon = self.optimizer_spec, self.muon and not self.optimizer_spec
-        backbone = [p for p in self.detector.backbone.parameters() if p.requires_grad]
-        parts = nn.ModuleList([self.detector.neck, self.detector.head])
-        hidden = {id(weight): weight for weight in hidden_matrices(parts) if uses_muon}
-        rest = [p for p in parts.parameters() if id(p) not in hidden]
+        named = self.detector.named_parameters()  # A pretrained model's backbone is in its head.
+        in_backbone = {id(p): p for name, p in named if "backbone" in name.split(".")}
+        backbone = [p for p in in_backbone.values() if p.requires_grad]
+        matrices = hidden_matrices(self.detector) if uses_muon else []
+        hidden = {id(weight): weight for weight in matrices if id(weight) not in in_backbone}
+        grouped = in_backbone | hidden
+        rest = [p for p in self.detector.parameters() if id(p) not in grouped]
         groups: list[dict[str, Any]] = [
             {"params": rest, "lr_scale": 1.0},
             {"params": backbone, "lr_scale": self.backbone_lr_scale},

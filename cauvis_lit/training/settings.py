@@ -1,6 +1,7 @@
 """Settings: parsing configs and the command line, and building the objects that they describe."""
 
 import copy
+import dataclasses
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
@@ -12,6 +13,9 @@ from jsonargparse import ArgumentParser, Namespace
 
 from cauvis_lit.data import DetectionData
 from cauvis_lit.errors import UserError, require_not_negative
+from cauvis_lit.loss import SetLoss
+from cauvis_lit.pretrained import Architecture
+from cauvis_lit.pretrained.architecture import STATE_KEY
 from cauvis_lit.training.allowlist import check_classes
 from cauvis_lit.training.checkpoint import Checkpoint
 from cauvis_lit.training.class_specs import (
@@ -26,7 +30,7 @@ from cauvis_lit.training.module import DetectionModule
 from cauvis_lit.training.parse_errors import explained, unknown_key
 from cauvis_lit.training.seen_images import avoid_seen_images, keep_split
 from cauvis_lit.training.speed.options import Speed
-from cauvis_lit.training.transfer import start_from
+from cauvis_lit.training.transfer import pretrained_checkpoint, start_from
 
 LENGTH_KEYS = "trainer.max_epochs", "trainer.max_steps"
 
@@ -38,7 +42,7 @@ GROUPS: dict[str, type] = {
 }
 # Arguments that are derived from others, that `ClassSpecs` parses, or that would break resuming.
 _NOT_PARSED = {
-    "model": "classes image_size optimizer lr_scheduler",
+    "model": "classes image_size optimizer lr_scheduler architecture",
     "data": "seed limits transforms",
     "trainer": "accumulate_grad_batches barebones enable_checkpointing fast_dev_run "
     "gradient_clip_algorithm gradient_clip_val limit_predict_batches limit_test_batches min_epochs "
@@ -84,6 +88,7 @@ class Settings:
         if checkpoint:
             self._inherit_data(checkpoint)
         self.values = self._plain_values()
+        self._check_model()
         self.seed: int = self.values["seed_everything"]
         self.save_every_minutes: float = self.values["save_every_minutes"]
         if not 0 <= self.seed < 2**32:
@@ -91,9 +96,10 @@ class Settings:
         require_not_negative("", save_every_minutes=self.save_every_minutes)
 
     def as_dict(self) -> dict[str, Any]:
-        """`values`, with the class names and the pixel range that were found in the data."""
+        """`values`, with what was found in the data, and a pretrained model's input size."""
         values, data = copy.deepcopy(self.values), self.data()
         values["data"]["pixel_range"] = list(data.pipeline.pixel_range or ()) or None
+        values["data"] |= self._pretrained_sizes()
         if values["data"]["classes"] is not None or data.at_hand:
             values["data"]["classes"] = list(data.classes)
         return values
@@ -114,19 +120,24 @@ class Settings:
         """
         lightning.seed_everything(self.seed, verbose=False)
         arguments, data, values = self._arguments("model"), self.data(), self.as_dict()
-        if pretrained is not None and "pretrained" in flatten(values["model"]["backbone"]):
+        if pretrained is not None and "pretrained" in flatten(values["model"]["backbone"] or {}):
             build = arguments["backbone"]
             arguments["backbone"] = lambda size: build(size, pretrained=pretrained)
         for name, key in (("optimizer", OPTIMIZER), ("lr_scheduler", SCHEDULER)):
             arguments[name] = next(iter(self._specs.specs(key)), None)
-        module = cls(len(data.classes), data.image_size, **arguments)
+        module = cls(
+            len(data.classes), data.image_size, **arguments, architecture=self.architecture
+        )
         module.save_hyperparameters({k: values[k] for k in ("seed_everything", "model", "data")})
-        if pretrained is None and self.initial_checkpoint:
-            start_from(self.initial_checkpoint, module.detector, data.classes)
+        if pretrained is None and self.initial_weights:
+            start_from(self.initial_weights, module.detector, data.classes, arguments["aliases"])
         return module
 
     def speed(self) -> Speed:
         speed = Speed(**self.values["speed"])
+        for key in ("compile", "cuda_graphs", "checkpoint_activations"):
+            if getattr(speed, key) and self.values["model"]["name"]:
+                raise UserError(f"speed.{key}: it does not apply to the detector of model.name")
         for key in ("compile", "cuda_graphs"):
             if getattr(speed, key) and self.values["data"]["longest_side"]:
                 raise UserError(f"speed.{key}: with data.longest_side, each batch has a new shape")
@@ -142,10 +153,33 @@ class Settings:
         path = None if self._checkpoint else self.values["start_from"]
         return Checkpoint.read(Path(path).expanduser()) if path else None
 
+    @cached_property
+    def initial_weights(self) -> Checkpoint | None:
+        """What a new run starts from: `initial_checkpoint`, or else the model of `model.name`."""
+        if self._checkpoint or self.initial_checkpoint or not self.architecture:
+            return self.initial_checkpoint
+        return pretrained_checkpoint(self.architecture)
+
+    @cached_property
+    def architecture(self) -> Architecture | None:
+        """That of `model.name`. It comes from the checkpoint if there is one, and not the hub."""
+        if not (name := self.values["model"]["name"]):
+            return None
+        if not (checkpoint := self._checkpoint or self.initial_checkpoint):
+            return Architecture.read(name)
+        saved = checkpoint.settings["model"].get("name")
+        if saved != name or STATE_KEY not in checkpoint.state_dict:
+            raise UserError(
+                f"{checkpoint.path}: its model.name is {saved or 'not set'}, and not {name}. "
+                "Another model needs a run of its own, with --trainer.default_root_dir DIR."
+            )
+        return Architecture.from_tensor(checkpoint.state_dict[STATE_KEY])
+
     def resume(self, last: Checkpoint) -> None:
         """Keep what the run chose by itself, even on another machine. Call this before `data`."""
-        self._checkpoint = Checkpoint(last.path, last.settings, {}, None, images=last.images)
-        for cached in ("_data", "initial_checkpoint"):
+        kept = {key: tensor for key, tensor in last.state_dict.items() if key == STATE_KEY}
+        self._checkpoint = Checkpoint(last.path, last.settings, kept, None, images=last.images)
+        for cached in ("_data", "architecture", "initial_checkpoint", "initial_weights"):
             vars(self).pop(cached, None)
         saved, keys = (last.training or {})["identity"], ["trainer.precision"]
         if all(self._parsed[key] == saved.get(key) for key in LENGTH_KEYS):
@@ -159,7 +193,7 @@ class Settings:
     def _data(self) -> DetectionData:
         trainer = self.values["trainer"]
         data = DetectionData(
-            **self._arguments("data"),
+            **self._arguments("data") | self._pretrained_sizes(),
             seed=self.seed,
             transforms=self._specs.specs(TRANSFORMS),
             limits=(trainer["max_epochs"] or -1, trainer["max_steps"]),
@@ -169,6 +203,29 @@ class Settings:
         elif self.initial_checkpoint:
             avoid_seen_images(self.initial_checkpoint, data)
         return data
+
+    def _pretrained_sizes(self) -> dict[str, Any]:
+        """The sizes that the settings leave to the detector of `model.name`."""
+        if not self.architecture:
+            return {}
+        data = self.values["data"]
+        image_size, longest_side = self.architecture.input_size(data["image_size"])
+        if data["longest_side"] and not longest_side:
+            raise UserError(f"data.longest_side: {self.architecture.name} takes no padded images")
+        return {"image_size": image_size, "longest_side": data["longest_side"] or longest_side}
+
+    def _check_model(self) -> None:
+        model, parts = self.values["model"], ("backbone", "neck", "head")
+        if not model["name"]:
+            if not any(model[part] for part in parts):
+                raise UserError("model.name: not set; name a detector with --model.name HUB_ID")
+            if missing := [part for part in parts if not model[part]]:
+                raise UserError(f"model.{missing[0]}: not set")
+        elif any(model[part] for part in parts) or model["loss"] != dataclasses.asdict(SetLoss()):
+            raise UserError(
+                "model.name: that detector has its own backbone, neck, head and loss, so set none "
+                "of them. --config pretrained does that."
+            )
 
     def _arguments(self, group: str) -> dict[str, Any]:
         with explained(f"{group}: ", self._known_keys):
@@ -201,7 +258,7 @@ class Settings:
 
     def _inherit_data(self, checkpoint: Checkpoint) -> None:
         saved, data = checkpoint.settings["data"], self._parsed.data
-        for key in ("classes", "pixel_range"):  # Those of other data would not suit the weights.
+        for key in ("classes", "image_size", "pixel_range"):  # Others would not suit the weights.
             if data[key] is None:
                 data[key] = saved.get(key)
         # The checkpoint's extra domains belong to its own data root, and not to another.
@@ -216,7 +273,7 @@ class Settings:
         for key, value in self._specs.values.items():
             group, name = key.split(".")
             values[group][name] = value
-        data, backbone = values["data"], values["model"]["backbone"].get("init_args", {})
+        data, backbone = values["data"], (values["model"]["backbone"] or {}).get("init_args", {})
         domains = [(data["domains"], name) for name in data["domains"] or ()]
         for holder, name in ((data, "root"), (backbone, "weights"), *domains):
             if holder.get(name):

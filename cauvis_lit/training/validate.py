@@ -22,8 +22,13 @@ from cauvis_lit.visualization.report import write_report
 from cauvis_lit.visualization.table import metrics_table
 
 
-def validate(checkpoint: Checkpoint, settings: Settings, folder: OutputFolder) -> dict[str, Any]:
-    """What the `validate` command does. Returns the content of `metrics.json`."""
+def validate(
+    checkpoint: Checkpoint, settings: Settings, folder: OutputFolder, save: bool = False
+) -> dict[str, Any]:
+    """What the `validate` command does. Returns the content of `metrics.json`.
+
+    With `save`, the checkpoint is written into the folder too.
+    """
     data, options = settings.data(), settings.trainer_arguments()
     if options["limit_val_batches"] == 0:
         raise UserError("trainer.limit_val_batches: 0 leaves nothing to score")
@@ -36,6 +41,10 @@ def validate(checkpoint: Checkpoint, settings: Settings, folder: OutputFolder) -
     data.check_validation_limit(trainer)
     if trainer.is_global_zero:
         folder.claim(["metrics.json"])
+        if save:
+            folder.claim([checkpoint.path.name])
+            with folder.writing(checkpoint.path.name) as file:
+                file.write(checkpoint.as_bytes())
         for line in remarks(data, training=False, trained_on=trained_on(checkpoint, data)):
             err.print(line)
     return score_and_report(trainer, module, data, checkpoint, folder)

@@ -43,6 +43,7 @@ _HELP = {
   --trainer.max_time DD:HH:MM:SS    save and stop after this time
   --trainer.logger NAME             a Lightning logger, besides the run's CSV log
   --trainer.default_root_dir RUN    the run's folder (default: checkpoints/<config or data>)
+  --model.name HUB_ID               with --config pretrained, a transformers detector to fine-tune
   --start_from F                    a checkpoint to start training from, with any classes
   --seed_everything N               the seed of the weights, the image order and the augmentation
 """,
@@ -200,6 +201,9 @@ def _parser() -> argparse.ArgumentParser:
     sub = command("validate", "score a checkpoint on every domain", False)
     path(sub, "--ckpt_path", "F", "default: best.ckpt of C's run, or of the only run")
     path(sub, "--out", "DIR", "for metrics.json; default: validate-<F's name> beside F")
+    sub.add_argument(
+        "--baseline", action="store_true", help="score --model.name's detector untrained"
+    )
 
     sub = command("predict", "detect objects in images and videos, and draw them", False)
     path(sub, "--ckpt_path", "F", "the checkpoint", required=True)

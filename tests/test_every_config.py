@@ -50,7 +50,8 @@ def distinct():
     """Configs that are the same once they are shrunk run once."""
     names = defaultdict(list)
     for path in sorted(PACKAGED.glob("*.yaml")):
-        names[shrunk(stack(path.stem))].append(path.stem)
+        if path.stem != "pretrained":  # tests/pretrained has the models for it.
+            names[shrunk(stack(path.stem))].append(path.stem)
     return [pytest.param(config, id="+".join(same)) for config, same in names.items()]
 
 

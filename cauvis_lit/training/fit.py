@@ -28,7 +28,7 @@ from cauvis_lit.training.settings import Settings
 from cauvis_lit.training.speed.graphs import cuda_graphs
 from cauvis_lit.training.speed.pass_size import size_training_passes
 from cauvis_lit.training.trainer_checks import check_trainer
-from cauvis_lit.training.transfer import known_classes
+from cauvis_lit.training.transfer import describe_classes
 from cauvis_lit.training.validate import score_and_report
 from cauvis_lit.utils.console import err, out
 from cauvis_lit.visualization.table import metrics_table
@@ -197,9 +197,9 @@ class _Job:
     def _announce(self, module: DetectionModule) -> None:
         data, trainer = self.data, self.trainer
         lines: list[str | None] = []
-        if initial := self.settings.initial_checkpoint:
-            known = f"{len(known_classes(initial, data.classes))} of {len(data.classes)} classes"
-            lines.append(f"{initial.path} gives the weights, and knew {known}")
+        if initial := self.settings.initial_weights:
+            aliases = self.settings.values["model"]["aliases"]
+            lines.append(describe_classes(initial, data.classes, aliases))
         lines += (line for adapter in module.detector.adapters() for line in adapter.remarks())
         lines += (
             f"{'Resuming' if self.last else 'Starting'} {self.run.folder} at step {self.step:,} of "

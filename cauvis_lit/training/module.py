@@ -23,7 +23,7 @@ from cauvis_lit.heads import Head
 from cauvis_lit.loss import SetLoss
 from cauvis_lit.loss.criterion import TERMS
 from cauvis_lit.pretrained import Architecture, PretrainedDetector
-from cauvis_lit.structures import BatchDetections, ImageBatch, Step, Targets
+from cauvis_lit.structures import BatchDetections, ImageBatch, Size, Step, Targets
 from cauvis_lit.training.callbacks.ema import EMA
 from cauvis_lit.training.callbacks.evaluation import Evaluator
 from cauvis_lit.training.callbacks.loss_monitor import LossMonitor
@@ -45,7 +45,7 @@ class DetectionModule(lightning.LightningModule):
 
     Args:
         classes: The number of classes.
-        image_size: The side of the input.
+        image_size: The input's side, or its width and height.
         backbone: Turns images into feature maps.
         neck: Turns those maps into the head's feature levels.
         head: Turns the levels into predictions.
@@ -68,6 +68,7 @@ class DetectionModule(lightning.LightningModule):
             `weight_decay` unless its `init_args` have their own.
         lr_scheduler: A torch scheduler, by `class_path`, in place of the built-in drops. Beside
             `class_path`, `interval` is step or epoch, and `monitor` names a metric.
+        max_detections: The most detections in one image.
         name: A pretrained detector of the transformers library, by its id on the Hugging Face hub
             or its folder. It replaces the backbone, the neck, the head and the loss.
         aliases: Maps a class name to another name for it. The pretrained weights, or those of
@@ -78,8 +79,8 @@ class DetectionModule(lightning.LightningModule):
     def __init__(
         self,
         classes: int,
-        image_size: int,
-        backbone: Callable[[int], Backbone] | None = None,
+        image_size: Size,
+        backbone: Callable[[Size], Backbone] | None = None,
         neck: Callable[[Sequence[int]], Neck] | None = None,
         head: Callable[[Sequence[int], int], Head] | None = None,
         loss: SetLoss = SetLoss(),  # noqa: B008
@@ -95,12 +96,13 @@ class DetectionModule(lightning.LightningModule):
         nms_iou: float | None = None,
         optimizer: ClassSpec | None = None,
         lr_scheduler: ClassSpec | None = None,
+        max_detections: int = 300,
         name: str | None = None,
         aliases: dict[str, str] | None = None,
         architecture: Architecture | None = None,
     ) -> None:
         super().__init__()
-        require_positive("model", lr=lr, clip_norm=clip_norm)
+        require_positive("model", lr=lr, clip_norm=clip_norm, max_detections=max_detections)
         require_not_negative(
             "model", backbone_lr_scale=backbone_lr_scale, weight_decay=weight_decay
         )
@@ -121,6 +123,7 @@ class DetectionModule(lightning.LightningModule):
             duplicates = loss.focal.iou_power or getattr(decoder, "cell_matches", 0)
             nms_iou = nms_iou or (0.6 if duplicates else 1.0)
             self.detector, self.loss = Detector(maps, levels, decoder, nms_iou), loss
+        self.detector.max_detections = max_detections
         self.lr, self.backbone_lr_scale = lr, backbone_lr_scale
         self.weight_decay, self.clip_norm, self.muon = weight_decay, clip_norm, muon
         self.optimizer_spec, self.scheduler_spec = optimizer, lr_scheduler
@@ -162,8 +165,9 @@ class DetectionModule(lightning.LightningModule):
             if stage == "predict":
                 return
             raise UserError(f"trainer.{stage} needs datamodule=settings.data(), not dataloaders")
-        for name in ("classes", "image_size"):
-            if own.get(name) not in (None, theirs := getattr(data, name)):
+        size = data.image_size if isinstance(data.image_size, int) else list(data.image_size)
+        for name, theirs in {"classes": data.classes, "image_size": size}.items():
+            if own.get(name) not in (None, theirs):
                 raise UserError(f"data.{name}: the module has {own[name]}, and the data {theirs}")
         if stage == "fit":
             own["pixel_range"] = list(data.pipeline.pixel_range or ()) or None

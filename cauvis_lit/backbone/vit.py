@@ -19,7 +19,7 @@ from cauvis_lit.backbone.weights import (
     read_weights,
 )
 from cauvis_lit.errors import UserError, full_message, require_not_negative
-from cauvis_lit.structures import Size, width_and_height
+from cauvis_lit.sizes import Size, width_and_height
 
 PATCH = 16
 

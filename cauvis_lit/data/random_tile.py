@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from cauvis_lit.layers.tiles import OVERLAP
-from cauvis_lit.structures import GroundTruth
+from cauvis_lit.ground_truth import GroundTruth
+from cauvis_lit.sizes import OVERLAP
 
 _ON_A_BOX = 0.8  # The other tiles lie anywhere, and teach the background.
 _MIN_VISIBLE = 0.4  # Of a box's side.

@@ -13,8 +13,8 @@ from torch import Tensor
 from torchvision.ops import box_convert
 
 from cauvis_lit.errors import UserError, full_message
-from cauvis_lit.layers.tiles import tile_windows
-from cauvis_lit.structures import Inputs, Size, width_and_height
+from cauvis_lit.sizes import Size, tile_windows, width_and_height
+from cauvis_lit.structures import Inputs
 
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # Otherwise the import asks the network for updates.
 import albumentations

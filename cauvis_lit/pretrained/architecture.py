@@ -17,6 +17,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from cauvis_lit.errors import UserError, full_message, require_extra
+from cauvis_lit.sizes import Size, width_and_height
 
 STATE_KEY = "head.architecture"
 """The entry of a state dict that holds `Architecture.as_tensor`."""
@@ -78,17 +79,18 @@ class Architecture:
     def classes(self) -> list[str]:
         return [str(name) for _, name in sorted(self._model_config().id2label.items())]
 
-    def input_size(self, image_size: Any = None) -> tuple[Any, int | None]:
+    def input_size(self, image_size: Size | None) -> tuple[Size, int | None]:
         """`data.image_size` and `data.longest_side`: the model's own, or scaled to a given size."""
         size = self._processor.size
-        if size.shortest_edge and isinstance(side := image_size or size.shortest_edge, int):
+        side = size.shortest_edge if image_size is None else image_size
+        if size.shortest_edge and isinstance(side, int):
             return side, round(side * (size.longest_edge or 1333) / size.shortest_edge)
-        if image_size is None and not (size.height and size.height == size.width):
+        if image_size is not None:
+            self._check_size(image_size)
+            return image_size, None
+        if not (size.width and size.height):
             raise UserError(f"data.image_size: set it, since {self.name} has the size {dict(size)}")
-        if image_size is None:
-            return size.height, None
-        self._check_size(image_size)
-        return image_size, None
+        return size.width if size.width == size.height else (size.width, size.height), None
 
     def normalization(self) -> tuple[Tensor, Tensor]:
         """The mean and the standard deviation [3, 1, 1], for pixels from 0 to 255."""
@@ -129,14 +131,14 @@ class Architecture:
             raise UserError(f"model.name: the weights of {self.name} lack {min(missing)}")
         return model.state_dict()
 
-    def _check_size(self, image_size: Any) -> None:
+    def _check_size(self, image_size: Size) -> None:
         """The feature maps must line up, and have a cell for each query to start from."""
         if (config := self._model_config()).model_type == "detr":
             return
         backbone = config.backbone_config
         strides = getattr(config, "feat_strides", None) or [backbone.patch_size]
         multiple = max(strides) * getattr(backbone, "num_windows", 1)
-        sides = np.broadcast_to(image_size, 2)
+        sides = np.array(width_and_height(image_size))
         if any(sides % multiple) or sum((sides // s).prod() for s in strides) < config.num_queries:
             raise UserError(
                 f"data.image_size: {self.name} cannot take {image_size}. It needs a multiple of "

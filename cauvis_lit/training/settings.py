@@ -11,11 +11,12 @@ from typing import Any
 import lightning
 from jsonargparse import ArgumentParser, Namespace
 
-from cauvis_lit.data import DetectionData
+from cauvis_lit.data import BaseDetectionData, DetectionData
 from cauvis_lit.errors import UserError, require_not_negative
 from cauvis_lit.loss import SetLoss
 from cauvis_lit.pretrained import Architecture
 from cauvis_lit.pretrained.architecture import STATE_KEY
+from cauvis_lit.training import data_settings
 from cauvis_lit.training.allowlist import check_classes
 from cauvis_lit.training.checkpoint import Checkpoint
 from cauvis_lit.training.class_specs import (
@@ -36,14 +37,14 @@ LENGTH_KEYS = "trainer.max_epochs", "trainer.max_steps"
 
 GROUPS: dict[str, type] = {
     "model": DetectionModule,
-    "data": DetectionData,
+    "data": BaseDetectionData,
     "speed": Speed,
     "trainer": lightning.Trainer,
 }
 # Arguments that are derived from others, that `ClassSpecs` parses, or that would break resuming.
 _NOT_PARSED = {
     "model": "classes image_size optimizer lr_scheduler architecture",
-    "data": "seed limits transforms",
+    "data": data_settings.NOT_PARSED,
     "trainer": "accumulate_grad_batches barebones enable_checkpointing fast_dev_run "
     "gradient_clip_algorithm gradient_clip_val limit_predict_batches limit_test_batches min_epochs "
     "min_steps model_registry overfit_batches plugins reload_dataloaders_every_n_epochs "
@@ -212,6 +213,7 @@ class Settings:
         image_size, longest_side = self.architecture.input_size(data["image_size"])
         if data["longest_side"] and not longest_side:
             raise UserError(f"data.longest_side: {self.architecture.name} takes no padded images")
+        image_size = image_size if isinstance(image_size, int) else list(image_size)
         return {"image_size": image_size, "longest_side": data["longest_side"] or longest_side}
 
     def _check_model(self) -> None:

@@ -4,7 +4,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cauvis_lit.layers.tiles import OVERLAP, merge_tiles, tile_windows
+from cauvis_lit.layers.tiles import merge_tiles
+from cauvis_lit.sizes import OVERLAP, tile_windows
 from cauvis_lit.structures import BatchDetections
 
 SIZES = st.tuples(st.integers(1, 900), st.integers(1, 900))

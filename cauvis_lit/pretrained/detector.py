@@ -56,6 +56,12 @@ class TransformersHead(Head):
             rows = zip(targets.labels, targets.boxes, targets.counts, strict=True)
             labels = [{"class_labels": names[:n], "boxes": boxes[:n]} for names, boxes, n in rows]
             return self.model(images, pixel_mask, labels=labels)
+        kind = self.model.config.model_type
+        if torch.compiler.is_exporting() and kind not in ("detr", "rf_detr"):
+            raise UserError(
+                f"transformers' {kind} cannot be traced for any batch size. "
+                "Use predict or cauvis_lit.load instead."
+            )
         output = self.model(images, pixel_mask)
         logits, boxes = self._select_classes(output.logits.float()), output.pred_boxes.float()
         return Predictions(PredictionSet(logits[None], boxes[None], softmax=self.softmax))

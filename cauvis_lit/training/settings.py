@@ -213,8 +213,8 @@ class Settings:
         image_size, longest_side = self.architecture.input_size(data["image_size"])
         if data["longest_side"] and not longest_side:
             raise UserError(f"data.longest_side: {self.architecture.name} takes no padded images")
-        image_size = image_size if isinstance(image_size, int) else list(image_size)
-        return {"image_size": image_size, "longest_side": data["longest_side"] or longest_side}
+        plain = image_size if isinstance(image_size, int) else list(image_size)
+        return {"image_size": plain, "longest_side": data["longest_side"] or longest_side}
 
     def _check_model(self) -> None:
         model, parts = self.values["model"], ("backbone", "neck", "head")

@@ -117,7 +117,7 @@ def test_known_classes_keep_their_rows_in_every_layer(kind, saved):
     assert resized >= 2
 
 
-@pytest.mark.parametrize("kind", FAMILIES)
+@pytest.mark.parametrize("kind", ["detr", "d_fine"])  # With dropout, and with denoising.
 def test_it_resumes_bit_exactly_and_predicts_without_the_original(kind, saved, data, cli):
     shutil.copytree(saved(kind), "model")
     short = "--trainer.max_steps=2", "--trainer.limit_val_batches=0", "--data.batch_size=1"
@@ -129,6 +129,8 @@ def test_it_resumes_bit_exactly_and_predicts_without_the_original(kind, saved, d
     ends = (weights(Path(run, "last.ckpt")) for run in ("run", "unbroken"))
     torch.testing.assert_close(*ends, rtol=0, atol=0)
     assert cauvis_lit.load("run/last.ckpt")(scenes(1)[0], threshold=0)
+    if kind == "d_fine":
+        cli("export", "--ckpt_path=run/last.ckpt", error="cannot be traced for any batch size")
 
 
 def test_two_ranks_make_the_updates_of_one(saved, data, cli):
@@ -148,8 +150,8 @@ def test_two_ranks_make_the_updates_of_one(saved, data, cli):
 
 @pytest.mark.filterwarnings("ignore::UserWarning:lightning")
 def test_a_stock_trainers_checkpoint_serves_the_commands(saved, data, cli):
-    shutil.copytree(saved("rt_detr"), "model")
-    settings = Settings(["pretrained"], options("model", "--data.image_size=96"))
+    shutil.copytree(saved("rf_detr"), "model")
+    settings = Settings(["pretrained"], options("model", "--data.image_size=[96, 48]"))
     trainer, module = Trainer(max_steps=1, accelerator="cpu", logger=False), settings.module()
     trainer.fit(module, datamodule=settings.data())
     trainer.save_checkpoint("mine.ckpt")
@@ -159,12 +161,12 @@ def test_a_stock_trainers_checkpoint_serves_the_commands(saved, data, cli):
     shutil.rmtree("model")
 
     again = DetectionModule.load_from_checkpoint("mine.ckpt", configs=["pretrained"])
-    assert again.hparams["data"]["image_size"] == 96
+    assert again.hparams["data"]["image_size"] == [96, 48]
     torch.testing.assert_close(again.state_dict(), module.state_dict(), rtol=0, atol=0)
     cli("validate", "--ckpt_path=mine.ckpt", "--model.name=other", error="model.name is model")
     argv = options("model", "--start_from=mine.ckpt", "--data.classes=[square, star]")
     old, new = module.detector, Settings(["pretrained"], argv).module().detector
-    rows = [x.head.model.model.enc_score_head.weight for x in (old, new)]
+    rows = [x.head.model.class_embed.weight for x in (old, new)]
     assert torch.equal(rows[0][1], rows[1][0])
 
 

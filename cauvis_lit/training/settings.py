@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import json
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -29,6 +30,7 @@ from cauvis_lit.training.class_specs import (
 from cauvis_lit.training.config_files import find_config, read_config
 from cauvis_lit.training.module import DetectionModule
 from cauvis_lit.training.parse_errors import explained, unknown_key
+from cauvis_lit.training.plan import Length, Plan
 from cauvis_lit.training.seen_images import avoid_seen_images, keep_split
 from cauvis_lit.training.speed.options import Speed
 from cauvis_lit.training.transfer import pretrained_checkpoint, start_from
@@ -64,7 +66,10 @@ class Settings:
     Attributes:
         values: All settings as nested plain values, with absolute paths. No data is read for them.
         name: The last config's name.
+        plan: What chose the settings of a run without a config.
     """
+
+    plan: Plan | None = None
 
     def __init__(
         self,
@@ -95,6 +100,8 @@ class Settings:
         if not 0 <= self.seed < 2**32:
             raise UserError(f"seed_everything: {self.seed} is not from 0 to 4294967295")
         require_not_negative("", save_every_minutes=self.save_every_minutes)
+        if (minutes := self.values["minutes"]) is not None and not 0 < minutes < math.inf:
+            raise UserError(f"minutes: {minutes} is not a number above 0")
 
     def as_dict(self) -> dict[str, Any]:
         """`values`, with what was found in the data, and a pretrained model's input size."""
@@ -175,6 +182,12 @@ class Settings:
                 "Another model needs a run of its own, with --trainer.default_root_dir DIR."
             )
         return Architecture.from_tensor(checkpoint.state_dict[STATE_KEY])
+
+    def set_length(self, length: Length) -> None:
+        """Replace `minutes` with the `trainer` settings that repeat the run anywhere."""
+        for key, value in {**length.as_settings(), "minutes": None}.items():
+            self._parsed[key] = value
+        self.values = self._plain_values()
 
     def resume(self, last: Checkpoint) -> None:
         """Keep what the run chose by itself, even on another machine. Call this before `data`."""
@@ -306,6 +319,7 @@ def _make_parser() -> ArgumentParser:
     parser = ArgumentParser(exit_on_error=False, add_help=False, allow_abbrev=False)
     parser.add_argument("--seed_everything", type=int, default=0)
     parser.add_argument("--save_every_minutes", type=float, default=5.0)
+    parser.add_argument("--minutes", type=float | None, default=None)
     parser.add_argument("--start_from", type=str | None, default=None)
     for name, cls in GROUPS.items():
         skip: set[str | int] = set(_NOT_PARSED.get(name, "").split())

@@ -19,10 +19,10 @@ def run(arguments: Namespace, overrides: list[str]) -> None:
         raise UserError("--baseline scores the detector of model.name; leave out --ckpt_path")
     if is_baseline or (configs and not path):
         settings = Settings(configs or ["pretrained"], overrides)
-        path, name = Run.of(settings).best, settings.values["model"]["name"]
-        is_baseline |= bool(name) and not path.exists()
+        path, model = Run.of(settings).best, settings.values["model"]
+        is_baseline |= not (model["backbone"] or path.exists())
     if is_baseline:
-        out = arguments.out or RUNS / f"baseline-{Path(name or '').name}"
+        out = arguments.out or RUNS / f"baseline-{Path(model['name'] or '').name}"
         checkpoint = baseline_checkpoint(settings, out / "baseline.ckpt")
     else:
         checkpoint = Checkpoint.read(path := path or _only_run())

@@ -171,8 +171,10 @@ class Settings:
     @cached_property
     def architecture(self) -> Architecture | None:
         """That of `model.name`. It comes from the checkpoint if there is one, and not the hub."""
-        if not (name := self.values["model"]["name"]):
+        if self.values["model"]["backbone"]:
             return None
+        if not (name := self.values["model"]["name"]):
+            raise UserError("model.name: not set; name a detector with --model.name HUB_ID")
         if not (checkpoint := self._checkpoint or self.initial_checkpoint):
             return Architecture.read(name)
         saved = checkpoint.settings["model"].get("name")
@@ -231,12 +233,11 @@ class Settings:
 
     def _check_model(self) -> None:
         model, parts = self.values["model"], ("backbone", "neck", "head")
-        if not model["name"]:
-            if not any(model[part] for part in parts):
-                raise UserError("model.name: not set; name a detector with --model.name HUB_ID")
-            if missing := [part for part in parts if not model[part]]:
-                raise UserError(f"model.{missing[0]}: not set")
-        elif any(model[part] for part in parts) or model["loss"] != dataclasses.asdict(SetLoss()):
+        missing = [part for part in parts if not model[part]]
+        if not model["name"] and 0 < len(missing) < len(parts):
+            raise UserError(f"model.{missing[0]}: not set")
+        has_loss = model["loss"] != dataclasses.asdict(SetLoss())
+        if model["name"] and (has_loss or len(missing) < len(parts)):
             raise UserError(
                 "model.name: that detector has its own backbone, neck, head and loss, so set none "
                 "of them. --config pretrained does that."

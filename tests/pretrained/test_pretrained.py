@@ -187,7 +187,7 @@ def test_no_code_that_a_model_names_is_run(saved):
 def test_bad_input_gets_a_clear_message(saved, data, cli):
     folder = Path(shutil.copytree(saved("rf_detr"), "model"))
     fit = "fit", "-c", "pretrained", *options("model")
-    cli("fit", "-c", "pretrained", error="model.name: not set")
+    cli("validate", "-c", "pretrained", error="model.name: not set")
     cli("fit", "-c", TINY, "--model.name=model", error="--config pretrained")
     cli(*fit, "--model.loss.l1_weight=1", error="its own backbone, neck, head and loss")
     cli(*fit, "--data.image_size=72", error="a multiple of 16")

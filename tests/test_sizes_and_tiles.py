@@ -24,6 +24,10 @@ def test_a_run_on_wide_tiles_resumes_scores_and_detects_in_the_whole_image(cli, 
     cli(*fit)
     assert_same_run(Path("checkpoints/tiny"), Path("whole"))
     assert read_json(Path("whole/metrics.json"))["domains"]["foggy"]["images"] == 5
+    robustness = "robustness", "--ckpt_path=whole/best.ckpt", "--corruptions=fog"
+    cli(*robustness, "--severities=1")
+    cli(*robustness, "--severities=2")
+    cli(*robustness, "--data.tile_size=null", error="made with different data.tile_size")
 
     detector, image = cauvis_lit.load("whole/best.ckpt"), np.tile(scenes(1)[0], (2, 2, 1))
     windows = tile_windows(image.shape[1::-1], (240, 160))

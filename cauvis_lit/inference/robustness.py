@@ -1,5 +1,6 @@
 """Scoring a checkpoint under corruptions. Each score is saved, so a stopped call can go on."""
 
+import json
 import math
 from collections.abc import Iterator
 from itertools import islice
@@ -41,6 +42,7 @@ def score_corruptions(
     data = settings.data()
     domain, split = next(iter(data.domains.items()))
     images = _count_images(settings, split)
+    model = settings.as_dict()["model"]
     made_from = {
         "weights": hash_weights(checkpoint.state_dict),
         "data": split.fingerprint(),
@@ -49,7 +51,8 @@ def score_corruptions(
         "precision": precision_of(fabric),
         "sizes": [data.pipeline.size, data.pipeline.longest_side, data.published_min_size],
         "pixel_range": list(data.pipeline.pixel_range or ()),
-        "model.nms_iou": settings.as_dict()["model"]["nms_iou"],
+        "data.tile_size": data.pipeline.tile,
+        **{f"model.{key}": model[key] for key in ("nms_iou", "max_detections")},
     }
     results = fabric.broadcast(_saved_scores(folder, made_from) if fabric.is_global_zero else {})
     results |= {"checkpoint": checkpoint.path.name, "domain": domain, "made_from": made_from}
@@ -92,7 +95,7 @@ def _count_images(settings: Settings, split: Split) -> int:
 def _saved_scores(folder: OutputFolder, made_from: dict[str, Any]) -> dict[str, Any]:
     saved = folder.read_json(RESULTS)
     before = saved.get("made_from", made_from)
-    if changed := [key for key in made_from if before.get(key) != made_from[key]]:
+    if changed := [k for k in made_from if json.dumps(before.get(k)) != json.dumps(made_from[k])]:
         raise UserError(
             f"{folder.path / RESULTS}: its scores were made with different {', '.join(changed)}; "
             "delete it, or name another folder with --out"

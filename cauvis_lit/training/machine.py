@@ -7,40 +7,47 @@ from typing import NamedTuple
 
 from cauvis_lit.utils.cores import usable_cores
 
-# Seconds on two cores in float32; docs/plan.md has the method.
-_STEP, _TOKEN, _BOX = 0.1, 1e-3, 5e-4
+# Seconds on two cores with AVX2; docs/plan.md has the method.
+_STEP, _TOKEN, _BOX = 0.35, 1.5e-3, 1.3e-3
 _ATTENTION_TOKENS = 4000  # At this many tokens, attention costs as much as the rest.
-_INFERENCE = 0.3  # Of an image's time in training.
-_BF16 = 0.65
+_INFERENCE = 0.33  # Of an image's time in training.
+_TIMES = {"avx512_bf16": 0.38, "avx512f": 0.7}  # Relative to AVX2, by the CPU's best instructions.
 
 
 class Machine(NamedTuple):
     gpu_gib: float  # The first GPU's memory, or 0.
     cores: int
-    bf16: bool  # Whether the CPU multiplies bf16 matrices natively.
+    instructions: str = ""  # A key of `_TIMES`, or empty for any other CPU.
 
     @classmethod
     def detect(cls, accelerator: str = "auto") -> "Machine":
         info = Path("/proc/cpuinfo")
-        bf16 = info.exists() and "avx512_bf16" in info.read_text()
-        return cls(0 if accelerator == "cpu" else _gpu_gib(), usable_cores(), bf16)
+        flags = info.read_text() if info.exists() else ""
+        instructions = next((name for name in _TIMES if name in flags), "")
+        return cls(0 if accelerator == "cpu" else _gpu_gib(), usable_cores(), instructions)
+
+    @property
+    def bf16(self) -> bool:
+        return self.instructions == "avx512_bf16"
 
     def step_seconds(self, pixels: float, images: int, boxes: float) -> float:
         """One step on two cores, with this many pixels and boxes in each image."""
-        return _STEP + images * (self._image_seconds(pixels) + _BOX * boxes)
+        seconds = _STEP + images * (_image_seconds(pixels) + _BOX * boxes)
+        return seconds * _TIMES.get(self.instructions, 1)
 
     def inference_seconds(self, pixels: float) -> float:
         """One image on two cores."""
-        return _INFERENCE * self._image_seconds(pixels)
+        return _INFERENCE * _image_seconds(pixels) * _TIMES.get(self.instructions, 1)
 
     @property
     def speed(self) -> float:
         """Relative to two cores. It is a guess that further cores help less and less."""
         return (min(self.cores, 16) / 2) ** 0.7
 
-    def _image_seconds(self, pixels: float) -> float:
-        tokens = pixels / 16**2
-        return _TOKEN * tokens * (1 + tokens / _ATTENTION_TOKENS) * (_BF16 if self.bf16 else 1)
+
+def _image_seconds(pixels: float) -> float:
+    tokens = pixels / 16**2
+    return _TOKEN * tokens * (1 + tokens / _ATTENTION_TOKENS)
 
 
 def _gpu_gib() -> float:

@@ -17,7 +17,7 @@ from cauvis_lit.training.machine import Machine
 from cauvis_lit.training.plan import QUERIES, make_plan
 from tests.helpers import read_json
 
-CPU, GPU = Machine(0, 2, False), Machine(80, 16, False)
+CPU, GPU = Machine(0, 2, "avx512_bf16"), Machine(80, 16)
 SMALL = [
     "--data.root=data/clear",
     "--model.backbone.name=test_vit",

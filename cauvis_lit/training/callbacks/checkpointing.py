@@ -55,7 +55,7 @@ class Saver(callbacks.Checkpoint):
         self._best_score, self._score, self._saved_step = best_score, -math.inf, -1
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
-        if trainer.should_stop or self.length.ends_epoch(trainer.global_step):
+        if self._ends_epoch(trainer) and _saves_this_epoch(trainer):
             self._save(trainer, validation_due=True)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -64,12 +64,16 @@ class Saver(callbacks.Checkpoint):
             self._score = pl_module.evaluator.main_score
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._save(trainer, validation_due=False)
+        if _saves_this_epoch(trainer):
+            self._save(trainer, validation_due=False)
 
     def save_step(self, trainer: Trainer) -> None:
         """Save the step that has just ended, unless it is saved already."""
         if self._saved_step != trainer.global_step:
-            self._save(trainer, validation_due=False)
+            self._save(trainer, validation_due=self._ends_epoch(trainer))
+
+    def _ends_epoch(self, trainer: Trainer) -> bool:
+        return trainer.should_stop or self.length.ends_epoch(trainer.global_step)
 
     def _save(self, trainer: Trainer, validation_due: bool) -> None:
         module = trainer.lightning_module
@@ -105,6 +109,12 @@ class Saver(callbacks.Checkpoint):
             "log": self.run_log.position(),
             "callbacks": {key: state for key, state in states.items() if state},
         }
+
+
+def _saves_this_epoch(trainer: Trainer) -> bool:
+    """An epoch of a small data set takes little longer than a save."""
+    interval = trainer.check_val_every_n_epoch or 1
+    return trainer.should_stop or (trainer.current_epoch + 1) % interval == 0
 
 
 class Resume(Callback):

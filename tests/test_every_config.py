@@ -43,6 +43,8 @@ def shrunk(configs):
     model |= {"lr": 1e-3, "lr_drop_fraction": 0.5, "warmup_steps": min(2, model["warmup_steps"])}
     model["average_decay"] = min(0.9, model["average_decay"])
     data |= tiny["data"] | {"device_batch_size": 2, "longest_side": data["longest_side"] and 80}
+    if model["head"]["class_path"].endswith("TwoStage"):
+        data["crop_size"] = [32, 48]
     return as_yaml({"model": model, "data": data, "trainer": tiny["trainer"] | {"max_steps": 2}})
 
 
@@ -72,6 +74,7 @@ def test_it_resumes_bit_exactly_and_predicts(config, data, cli):
     [
         ["mini_plus", "paper_adapter"],
         ["mini_dn_detr"],
+        ["custom_quick"],
         ["mini_detr", "on_dinov2_small", "ablation_no_prompts"],
     ],
     ids="+".join,

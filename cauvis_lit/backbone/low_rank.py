@@ -30,3 +30,8 @@ def add_low_rank(blocks: nn.Module, rank: int) -> None:
     for path, layer in list(blocks.named_modules()):
         if isinstance(layer, nn.Linear):
             blocks.set_submodule(path, LowRank(layer, rank))
+
+
+def low_rank_weights(model: nn.Module) -> list[Tensor]:
+    layers = (layer for layer in model.modules() if isinstance(layer, LowRank))
+    return [part.weight for layer in layers for part in (layer.down, layer.up)]

@@ -57,6 +57,7 @@ class FrozenViT(Backbone):
                 f"model.backbone.taps: {list(taps)} must be rising block numbers of {name}, "
                 f"from 0 to {len(self.vit.blocks) - 1}"
             )
+        self.vit.patch_embed.strict_img_size = False  # `_positions` checks the size.
         self.taps = tuple(taps)
         self.channels = [self.vit.embed_dim] * len(taps)
         self.grid = (height // PATCH, width // PATCH)
@@ -71,23 +72,44 @@ class FrozenViT(Backbone):
             add_low_rank(block, low_rank)
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        """Images [B, 3, H, W] give one float32 map [B, C, H/16, W/16] for each tap."""
-        adapt = self.adapter.bind(self.grid) if self.adapter else None
+        """Images [B, 3, H, W] give one float32 map [B, C, H/16, W/16] for each tap.
+
+        In training they may be crops, which are smaller than `image_size`.
+        """
+        grid = images.shape[2] // PATCH, images.shape[3] // PATCH
+        adapt = self.adapter.bind(grid) if self.adapter else None
         # The tokens stay float32 under autocast: in bf16 the adapter's terms would round away.
         patches = self.vit.patch_embed(images).float()
         assert self.vit.cls_token is not None
-        assert self.vit.pos_embed is not None
         x = torch.cat([self.vit.cls_token.expand(images.shape[0], -1, -1), patches], 1)
-        x = x + self.vit.pos_embed
+        x = x + self._positions(grid)
         maps = []
         for number, block in enumerate(self.vit.blocks[: self.taps[-1] + 1]):
             cls, patches = block(x).split([1, patches.shape[1]], 1)
             if adapt is not None:
                 patches = adapt(patches)
             if number in self.taps:
-                maps.append(patches.unflatten(1, self.grid).permute(0, 3, 1, 2))
+                maps.append(patches.unflatten(1, grid).permute(0, 3, 1, 2))
             x = torch.cat([cls, patches], 1)
         return maps
+
+    def _positions(self, grid: tuple[int, int]) -> Tensor:
+        """A crop gets a random window of the embedding, whose spacing is that of whole images."""
+        positions = self.vit.pos_embed
+        assert positions is not None
+        if grid == self.grid:
+            return positions
+        if not self.training or any(n > whole for n, whole in zip(grid, self.grid, strict=True)):
+            raise ValueError(
+                f"the images have {grid} patches, and the ViT was built for {self.grid}"
+            )
+        rows, columns = (
+            torch.arange(n, device=positions.device)
+            + torch.randint(whole - n + 1, (), device=positions.device)
+            for n, whole in zip(grid, self.grid, strict=True)
+        )
+        window = (rows[:, None] * self.grid[1] + columns).flatten()
+        return torch.cat([positions[:, :1], positions[:, 1 + window]], 1)
 
     def _load_pretrained(self, name: str, path: Path) -> None:
         source = read_weights(path)

@@ -45,7 +45,7 @@ def run(arguments: Namespace, overrides: list[str]) -> None:
 
     def time_training(fabric: Fabric) -> tuple[float, float]:
         with cuda_graphs(module, data, count, device, dtype) if graphs else nullcontext():
-            return _time(_step_function(fabric, module, data, inputs), steps, fabric)
+            return _time(_step_function(fabric, module, data, crops), steps, fabric)
 
     alone = first_alone(fabric, options)
     require_working(device)
@@ -56,9 +56,9 @@ def run(arguments: Namespace, overrides: list[str]) -> None:
     count = arguments.batch_size or (
         min(data.device_batch_size, share) if data.automatic_passes else data.device_batch_size
     )
-    inputs = random_images(data, count)
+    inputs, crops = (random_images(data, count, size) for size in (None, data.crop_size))
     if device.type == "cuda":
-        inputs = inputs._replace(images=inputs.images.pin_memory())
+        inputs, crops = (x._replace(images=x.images.pin_memory()) for x in (inputs, crops))
         torch.cuda.reset_peak_memory_stats(device)
     # Before the other ranks start, or while they wait.
     one_device_s = time_training(alone)[0] if alone else None

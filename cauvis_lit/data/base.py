@@ -52,6 +52,8 @@ class BaseDetectionData:
         limits: `max_epochs` and `max_steps`, for a loop that has no Trainer to ask.
         tile_size: If set, images are cut into overlapping tiles of this side or [width, height], in
             their own pixels, and each tile is resized to `image_size`. It is for small objects.
+        crop_size: If set, training sees only crops of this side or [width, height] from the resized
+            images. A step is then faster, and objects keep their size.
     """
 
     def __init__(
@@ -75,12 +77,14 @@ class BaseDetectionData:
         transforms: Sequence[Callable[[], Any]] = (),
         limits: tuple[int, int] = (-1, -1),
         tile_size: Size | None = None,
+        crop_size: Size | None = None,
     ) -> None:
         super().__init__()  # In `DetectionData`, this goes on to the LightningDataModule.
         smallest = min(width_and_height(image_size))
         require_positive("data", image_size=smallest, batch_size=batch_size)
         if tile_size is not None and min(width_and_height(tile_size)) < _MIN_TILE:
             raise UserError(f"data.tile_size: a side must be {_MIN_TILE} pixels or more")
+        self.crop_size = crop_size
         self.automatic_passes = device_batch_size is None
         device_batch_size = 1 if device_batch_size is None else device_batch_size
         require_positive("data", device_batch_size=device_batch_size)

@@ -61,7 +61,7 @@ class TrainingSteps(Dataset[Step]):
         truth = self.split.boxes_of(index)
         truth = truth.take(~truth.difficult)
         image = read_image(self.split.path(index), self.pipeline.pixel_range)
-        if self.pipeline.tile:
+        if self.pipeline.tile or self.pipeline.crops:
             image, truth = random_tile(image, truth, self.pipeline.view_shape(image), random)
         return self.pipeline.augment(image, truth.boxes, truth.labels, seed)
 

@@ -139,6 +139,7 @@ class DetectionData(BaseDetectionData, lightning.LightningDataModule):
             [build() for build in self.transforms],
             self.pipeline.pixel_range,
             self.tile_size,
+            self.crop_size,
         )
         length = self.total_steps(runner), self.steps_per_epoch(runner)
         return TrainingSteps(self.training_split, pipeline, self.seed, self.mosaic, *length)

@@ -18,6 +18,7 @@ class Statistics:
         aspect: The median image's width divided by its height.
         small: The lower quartile of the objects' sizes, in the class whose objects are smallest.
             A size is the square root of a box's area, as a fraction of that of its image.
+        large: The 99th percentiles of the boxes' widths and heights, as fractions of the image's.
     """
 
     def __init__(self, split: Split) -> None:
@@ -29,6 +30,7 @@ class Statistics:
         self.pixels = float(np.median(sizes.prod(1)))
         self.aspect = float(np.exp(np.median(np.log(sizes[:, 0] / sizes[:, 1]))))
         relative = (truth.boxes[:, 2:] - truth.boxes[:, :2]) / sizes[self._rows]
+        self.large = np.quantile(relative, 0.99, axis=0)
         objects, counts = np.sqrt(relative.clip(1e-6).prod(1)), np.bincount(truth.labels)
         common = np.flatnonzero(counts >= min(_COMMON_CLASS * counts.sum(), counts.max()))
         self.small = min(float(np.quantile(objects[truth.labels == n], 0.25)) for n in common)

@@ -40,7 +40,13 @@ class Pipeline:
         transforms: Sequence[Any] = (),
         pixel_range: tuple[float, float] | None = None,
         tile_size: Size | None = None,
+        crop_size: Size | None = None,
     ) -> None:
+        self.crops = crop_size is not None
+        if crop_size is not None:
+            _check_crop(crop_size, size, longest_side)
+        self._share = np.divide(width_and_height(crop_size or size), width_and_height(size))
+        size = crop_size or size
         self.tile = None if tile_size is None else width_and_height(tile_size)
         self.pixel_range = pixel_range  # For `read_image`.
         self.size, self.longest_side, self.multi_scale = size, longest_side, multi_scale
@@ -66,10 +72,11 @@ class Pipeline:
         return Inputs(pixels, sizes, extents, windows)
 
     def view_shape(self, image: np.ndarray) -> tuple[int, int]:
-        """The height and width of what the detector sees at once: the image, or a tile of it."""
+        """The height and width of what the detector sees at once: the image, a tile or a crop."""
         height, width = image.shape[:2]
-        tile = self.tile or (width, height)
-        return min(height, tile[1]), min(width, tile[0])
+        sides = np.minimum((width, height), self.tile or (width, height))
+        width, height = np.ceil(sides * self._share).astype(int).tolist()
+        return height, width
 
     def stack(self, images: Sequence[Tensor]) -> tuple[Tensor, Tensor | None]:
         """Resized images as one tensor, with their extents unless they are stretched."""
@@ -127,6 +134,17 @@ class Pipeline:
             box_convert(corners, "xyxy", "cxcywh"),
             torch.tensor(result["labels"], dtype=torch.long),
         )
+
+
+def _check_crop(crop_size: Size, image_size: Size, longest_side: int | None) -> None:
+    if longest_side is not None:
+        raise UserError("data.crop_size must be null with data.longest_side")
+    for side, whole in zip(width_and_height(crop_size), width_and_height(image_size), strict=True):
+        if side % 16 or not 0 < side <= whole:
+            raise UserError(
+                f"data.crop_size: {side} is not a multiple of 16 up to {whole}, which is that side "
+                "of data.image_size"
+            )
 
 
 def _with_boxes(transforms: Sequence[Any]) -> Any:

@@ -17,6 +17,8 @@ class Head(nn.Module, ABC):
 
     takes_padding = False
     """Whether it takes padded batches, with a pixel mask [B, H, W] as a third argument."""
+    takes_crops = False
+    """Whether what it learns on crops holds for whole images, as `data.crop_size` needs."""
     static_methods: tuple[str, ...] = ()
     """Its methods that a CUDA graph can replay: tensors in and out, and no work on the host."""
 

@@ -75,7 +75,7 @@ class Predictor:
             raise UserError(f"threshold: a score from 0 to 1, not {reprlib.repr(threshold)}")
         is_batch = getattr(images, "ndim", 4) == 4 and not isinstance(images, str | bytes)
         if not (is_batch and isinstance(images, Iterable)):
-            return self([images], threshold)[0]  # type: ignore[list-item]
+            return self([images], threshold)[0]
         results = []
         # Padding an image to another's shape would change its detections.
         shape = lambda image: self.pipeline.resized_shape(*image.shape[:2])  # noqa: E731

@@ -1,4 +1,4 @@
-"""What a plan needs to know of the machine, and how long `custom_small` takes on a CPU."""
+"""What a plan needs to know of the machine, and how long `custom_quick` takes on a CPU."""
 
 import shutil
 import sys
@@ -8,9 +8,9 @@ from typing import NamedTuple
 from cauvis_lit.utils.cores import usable_cores
 
 # Seconds on two cores with AVX2; docs/plan.md has the method.
-_STEP, _TOKEN, _BOX = 0.35, 1.5e-3, 1.3e-3
+_STEP, _TOKEN, _BOX = 0.25, 1.3e-3, 6e-4
 _ATTENTION_TOKENS = 4000  # At this many tokens, attention costs as much as the rest.
-_INFERENCE = 0.33  # Of an image's time in training.
+_INFERENCE = 0.38  # Of an image's time in training.
 _TIMES = {"avx512_bf16": 0.38, "avx512f": 0.7}  # Relative to AVX2, by the CPU's best instructions.
 
 

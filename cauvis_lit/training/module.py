@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from cauvis_lit.backbone import Backbone, Neck
+from cauvis_lit.backbone.low_rank import low_rank_weights
 from cauvis_lit.data import DetectionData
 from cauvis_lit.detector import Detector
 from cauvis_lit.distributed.collectives import count_ranks, sum_over_ranks
@@ -74,6 +75,7 @@ class DetectionModule(lightning.LightningModule):
             or its folder. It replaces the backbone, the neck, the head and the loss.
         aliases: Maps a class name to another name for it. The pretrained weights, or those of
             `start_from`, are kept for a class that they know by either.
+        low_rank_lr_scale: If set, it replaces `backbone_lr_scale` for the low-rank updates.
         architecture: That of the detector that `name` names.
     """
 
@@ -100,6 +102,7 @@ class DetectionModule(lightning.LightningModule):
         max_detections: int = 300,
         name: str | None = None,
         aliases: dict[str, str] | None = None,
+        low_rank_lr_scale: float | None = None,
         architecture: Architecture | None = None,
     ) -> None:
         super().__init__()
@@ -107,6 +110,7 @@ class DetectionModule(lightning.LightningModule):
         require_not_negative(
             "model", backbone_lr_scale=backbone_lr_scale, weight_decay=weight_decay
         )
+        require_not_negative("model", low_rank_lr_scale=low_rank_lr_scale or 0)
         self.schedule = Schedule(warmup_steps, lr_drop_fraction, lr_drop_epochs)
         require_fraction("model", average_decay=average_decay)
         if nms_iou is not None and not 0 < nms_iou <= 1:
@@ -126,6 +130,7 @@ class DetectionModule(lightning.LightningModule):
             self.detector, self.loss = Detector(maps, levels, decoder, nms_iou), loss
         self.detector.max_detections = max_detections
         self.lr, self.backbone_lr_scale = lr, backbone_lr_scale
+        self.low_rank_lr_scale = low_rank_lr_scale
         self.weight_decay, self.clip_norm, self.muon = weight_decay, clip_norm, muon
         self.optimizer_spec, self.scheduler_spec = optimizer, lr_scheduler
         self.scheduler: Scheduler | None = None
@@ -204,7 +209,9 @@ class DetectionModule(lightning.LightningModule):
         spec, uses_muon = self.optimizer_spec, self.muon and not self.optimizer_spec
         named = self.detector.named_parameters()  # A pretrained model's backbone is in its head.
         in_backbone = {id(p): p for name, p in named if "backbone" in name.split(".")}
-        backbone = [p for p in in_backbone.values() if p.requires_grad]
+        updates = [] if self.low_rank_lr_scale is None else low_rank_weights(self.detector)
+        apart = set(map(id, updates))
+        backbone = [p for p in in_backbone.values() if p.requires_grad and id(p) not in apart]
         matrices = hidden_matrices(self.detector) if uses_muon else []
         hidden = {id(weight): weight for weight in matrices if id(weight) not in in_backbone}
         grouped = in_backbone | hidden
@@ -213,6 +220,8 @@ class DetectionModule(lightning.LightningModule):
             {"params": rest, "lr_scale": 1.0},
             {"params": backbone, "lr_scale": self.backbone_lr_scale},
         ]
+        if updates:
+            groups.append({"params": updates, "lr_scale": self.low_rank_lr_scale})
         if uses_muon:
             groups.append({"params": list(hidden.values()), "lr_scale": 1.0, "muon": True})
         if spec:

@@ -3,11 +3,11 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from cauvis_lit.training.checkpoint import Checkpoint
 from cauvis_lit.training.config_files import find_config, read_config
 from cauvis_lit.training.machine import Machine
-from cauvis_lit.training.plan import DEFAULT_CONFIG, QUERIES, Plan, keys_in, make_plan
+from cauvis_lit.training.plan import DEFAULT_CONFIG, QUERIES, QUICK_CONFIG, Plan, keys_in, make_plan
 from cauvis_lit.training.run import Run
 from cauvis_lit.training.settings import Settings, flatten
 
@@ -35,19 +35,18 @@ def run_settings(configs: Sequence[str], overrides: Sequence[str]) -> Settings:
 def plan_for(unplanned: Settings, overrides: Sequence[str]) -> Plan:
     """The plan of a new run, from the default config with the user's overrides."""
     machine = Machine.detect(unplanned.values["trainer"]["accelerator"])
-    plan = make_plan(unplanned.data(), machine, keys_in(overrides), unplanned.values["minutes"])
-    if unplanned.initial_checkpoint:
-        _keep_model(plan, unplanned.initial_checkpoint)
+    initial = unplanned.initial_checkpoint
+    model = flatten(initial.settings["model"]) if initial else {}
+    given, minutes = keys_in(overrides), unplanned.values["minutes"]
+    plan = make_plan(unplanned.data(), machine, given, minutes, _config_for(model))
+    if isinstance(queries := model.get("head.queries"), int) and plan.config != QUICK_CONFIG:
+        plan.set("model.head.queries", queries, "as in start_from")  # Each has its own weights.
     return plan
 
 
-def _keep_model(plan: Plan, initial: Checkpoint) -> None:
-    """The weights of `start_from` decide the backbone and the queries."""
-    model, reason = flatten(initial.settings["model"]), "as in start_from"
-    for config in QUERIES:
-        if flatten(read_config(find_config(config))["model"])["backbone.name"] == model.get(
-            "backbone.name"
-        ):
-            plan.config, plan.reasons["config"] = config, reason
-    if isinstance(queries := model.get("head.queries"), int):
-        plan.set("model.head.queries", queries, reason)
+def _config_for(model: dict[str, Any]) -> str | None:
+    """The config with the head of these flat settings, and if possible with their backbone."""
+    models = {name: flatten(read_config(find_config(name))["model"]) for name in QUERIES}
+    names = [n for n in models if models[n]["head.class_path"] == model.get("head.class_path")]
+    backbone = model.get("backbone.name")
+    return max(names, key=lambda name: models[name]["backbone.name"] == backbone, default=None)

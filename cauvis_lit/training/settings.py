@@ -136,6 +136,11 @@ class Settings:
         module = cls(
             len(data.classes), data.image_size, **arguments, architecture=self.architecture
         )
+        if data.crop_size and pretrained is None and not (head := module.detector.head).takes_crops:
+            raise UserError(
+                f"data.crop_size must be null: {type(head).__name__} measures boxes relative to "
+                "its input. The head of --config custom_quick takes crops."
+            )
         module.save_hyperparameters({k: values[k] for k in ("seed_everything", "model", "data")})
         if pretrained is None and self.initial_weights:
             start_from(self.initial_weights, module.detector, data.classes, arguments["aliases"])

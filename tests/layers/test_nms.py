@@ -64,7 +64,15 @@ def test_no_config_but_the_stronger_recipes_turns_it_on():
     texts = {path.stem: str(read_config(path)) for path in PACKAGED.glob("*.yaml")}
     keys = "nms_iou", "iou_power", "cell_matches"
     on = {name for name, text in texts.items() if any(key in text for key in keys)}
-    assert on == {"custom_small", "custom_base", "custom_large", "demo", "mini_plus", "sdgod_plus"}
+    assert on == {
+        "custom_quick",
+        "custom_small",
+        "custom_base",
+        "custom_large",
+        "demo",
+        "mini_plus",
+        "sdgod_plus",
+    }
 
 
 @pytest.mark.parametrize(

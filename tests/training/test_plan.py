@@ -70,7 +70,9 @@ def test_any_data_gets_a_plan_that_can_run_and_sees_every_image(images, size, bo
     width, height = input_of(result)
     settings = json.loads(json.dumps(result.as_record()))["settings"]
     assert width % 16 == height % 16 == 0
-    assert settings.get("model.head.queries", QUERIES[result.config]) <= 5 * width * height / 256
+    assert settings.get("model.head.queries", 0) <= 5 * width * height / 256
+    crop = settings.get("data.crop_size", (width, height))
+    assert all(n % 16 == 0 < n <= whole for n, whole in zip(crop, (width, height), strict=True))
     assert settings.get("data.tile_size", 32) >= 32
     assert settings["trainer.max_steps"] * settings.get("data.batch_size", 8) >= images
     assert settings.get("model.max_detections", 300) >= boxes
@@ -83,7 +85,7 @@ def test_the_input_has_the_images_shape(size):
 
 
 def test_smaller_objects_and_more_time_give_a_larger_input_but_never_an_enlarged_one():
-    areas = [np.prod(input_of(plan(side=12, minutes=minutes))) for minutes in (2, 20, 2000)]
+    areas = [np.prod(input_of(plan(side=12, minutes=minutes))) for minutes in (2, 6, 2000)]
     assert np.prod(input_of(plan())) == areas[0] < areas[1] < areas[2] <= 640 * 480
 
 
@@ -95,6 +97,15 @@ def test_only_specks_get_tiles_in_which_they_can_be_seen():
     assert "data.tile_size" not in plan(size=(4000, 3000), side=200).settings
 
 
+def test_small_objects_are_trained_on_in_crops_if_the_head_and_the_transforms_allow_it():
+    cropped = plan(300, side=12)
+    assert (input_of(cropped), cropped.settings["data.crop_size"]) == ((640, 480), (256, 192))
+    assert plan(side=300, image_size=(640, 480)).settings["data.crop_size"] == (304, 304)
+    assert "data.crop_size" not in plan(side=479, image_size=(512, 512), size=(500, 500)).settings
+    assert "data.crop_size" not in plan(1000, side=12, transforms=[]).settings
+    assert "data.crop_size" not in plan(1000, side=12, machine=GPU).settings
+
+
 def test_a_crowd_gets_a_query_and_a_detection_for_each_object():
     settings = plan(boxes=400, side=22).settings
     assert min(settings["model.head.queries"], settings["model.max_detections"]) >= 400
@@ -103,9 +114,9 @@ def test_a_crowd_gets_a_query_and_a_detection_for_each_object():
 def test_the_machine_chooses_the_backbone_and_the_precision():
     cases = [(CPU, 5000), (GPU, 200), (GPU._replace(gpu_gib=15), 5000), (GPU, 5000)]
     configs = [plan(images, machine=machine).config for machine, images in cases]
-    assert configs == ["custom_small", "custom_base", "custom_base", "custom_large"]
-    assert plan(machine=CPU._replace(bf16=True)).settings["trainer.precision"] == "bf16-mixed"
-    assert "trainer.precision" not in plan().settings
+    assert configs == ["custom_quick", "custom_base", "custom_base", "custom_large"]
+    assert plan().settings["trainer.precision"] == "bf16-mixed"
+    assert "trainer.precision" not in plan(machine=Machine(0, 2)).settings
     assert plan(machine=CPU._replace(cores=64)).settings == plan().settings
     for name, queries in QUERIES.items():
         assert read_config(find_config(name))["model"]["head"]["init_args"]["queries"] == queries
@@ -113,7 +124,7 @@ def test_the_machine_chooses_the_backbone_and_the_precision():
 
 def test_the_rest_of_the_plan_suits_what_the_user_sets():
     steps = plan().settings["trainer.max_steps"]
-    for settings in ({"image_size": 640}, {"batch_size": 16}):
+    for settings in ({"image_size": 640, "crop_size": None}, {"batch_size": 16}):
         result = plan(**settings)
         assert not result.flags().keys() & {f"data.{key}" for key in settings}
         assert result.settings["trainer.max_steps"] < steps / 3
@@ -142,6 +153,11 @@ def test_check_prints_the_plan_that_fit_takes_and_a_resume_keeps_it(cli, data, m
 def test_the_users_epochs_replace_the_planned_length(cli, data):
     values = yaml.safe_load(cli("fit", *SMALL, "--trainer.max_epochs=3", "--print_config").out)
     assert (values["trainer"]["max_epochs"], values["trainer"]["max_steps"]) == (3, -1)
+
+
+def test_a_setting_that_only_dino_has_keeps_that_head(cli, data):
+    printed = cli("fit", *SMALL, "--model.head.denoiser.pairs=7", "--print_config").out
+    assert yaml.safe_load(printed)["model"]["head"]["class_path"] == "cauvis_lit.heads.DINO"
 
 
 def test_a_start_from_a_checkpoint_keeps_its_queries(cli, data, trained):

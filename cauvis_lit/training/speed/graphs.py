@@ -35,7 +35,7 @@ def cuda_graphs(
     if device.type == "cuda":
         torch.cuda.set_device(device)  # A graph is captured on the current device.
     detector = module.to(device).detector
-    batch = with_random_boxes(data, random_images(data, count))
+    batch = with_random_boxes(data, random_images(data, count, data.crop_size))
     methods = [(detector.backbone, "forward"), (detector.neck, "forward")]
     methods += [(detector.head, name) for name in detector.head.static_methods]
     parts = [_Part(owner, getattr(owner, name), dtype) for owner, name in methods]

@@ -3,15 +3,15 @@
 import torch
 
 from cauvis_lit.data import DetectionData
-from cauvis_lit.sizes import width_and_height
+from cauvis_lit.sizes import Size, width_and_height
 from cauvis_lit.structures import Inputs, Targets, TrainingBatch
 from cauvis_lit.training.module import DetectionModule
 
 _BOXES = 14  # In each image: about the benchmark's mean.
 
 
-def random_images(data: DetectionData, count: int, side: int | None = None) -> Inputs:
-    width, height = width_and_height(side or data.image_size)
+def random_images(data: DetectionData, count: int, size: Size | None = None) -> Inputs:
+    width, height = width_and_height(size or data.image_size)
     pixels, extents = data.pipeline.stack(
         torch.randint(256, (count, 3, height, width)).byte().unbind()
     )

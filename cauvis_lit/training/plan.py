@@ -27,7 +27,7 @@ _PATCH = 16
 # The pixels that small objects should have in the input; the fewest; and those in a tile.
 _WANTED, _LEAST, _IN_TILES = 16, 5, 10
 _CPU_SIDES, _GPU_SIDES = (256, 640), (512, 896)  # The least and most, of a square of equal area.
-_MIN_CROP = 256, 192
+_MIN_CROP = 320, 240
 _MAX_CROP_SHARE = 0.75  # Of the input's area. A larger crop would save little.
 _MAX_SCORING_SHARE = 0.3  # Of the training time. On a CPU, the input shrinks until this holds.
 _MIN_IMAGES_SEEN = 1500  # On a CPU, the input shrinks until there is time for this many.

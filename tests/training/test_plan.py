@@ -99,8 +99,8 @@ def test_only_specks_get_tiles_in_which_they_can_be_seen():
 
 def test_small_objects_are_trained_on_in_crops_if_the_head_and_the_transforms_allow_it():
     cropped = plan(300, side=12)
-    assert (input_of(cropped), cropped.settings["data.crop_size"]) == ((640, 480), (256, 192))
-    assert plan(side=300, image_size=(640, 480)).settings["data.crop_size"] == (304, 304)
+    assert (input_of(cropped), cropped.settings["data.crop_size"]) == ((640, 480), (320, 240))
+    assert plan(side=300, image_size=(640, 480)).settings["data.crop_size"] == (320, 304)
     assert "data.crop_size" not in plan(side=479, image_size=(512, 512), size=(500, 500)).settings
     assert "data.crop_size" not in plan(1000, side=12, transforms=[]).settings
     assert "data.crop_size" not in plan(1000, side=12, machine=GPU).settings

@@ -7,7 +7,6 @@ from typing import Any
 from lightning import Callback, LightningModule, Trainer
 from rich.progress import BarColumn, Progress, TextColumn
 
-from cauvis_lit.training.callbacks.evaluation import MAIN_METRIC
 from cauvis_lit.training.module import DetectionModule
 from cauvis_lit.utils.console import err
 
@@ -54,7 +53,7 @@ class RunProgress(Callback):
         if trainer.state.fn != "fit":
             self.on_train_end(trainer, pl_module)
         elif trainer.is_global_zero and not trainer.sanity_checking:
-            score = f"validation {MAIN_METRIC} {pl_module.evaluator.main_score:.1%}"
+            score = f"validation AP50 {pl_module.evaluator.main_score:.1%}"
             err.print(f"{self._training_status(trainer)}  {score}")
 
     def on_train_end(self, *_: Any) -> None:

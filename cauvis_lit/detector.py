@@ -70,7 +70,9 @@ class Detector(nn.Module):
             return self.detect_batch(images, sizes, extents)
         step = max(_MIN_TILES, len(windows))
         passes = [
-            self.detect_batch(images[part], sizes[part], None if extents is None else extents[part])
+            self.detect_batch(
+                images[part], sizes[part], None if extents is None else extents[part], tiles=True
+            )
             for part in (slice(start, start + step) for start in range(0, len(images), step))
         ]
         counts = [len(item) for item in windows]
@@ -82,18 +84,20 @@ class Detector(nn.Module):
         return BatchDetections(*map(torch.cat, zip(*merged, strict=True)))
 
     def detect_batch(
-        self, images: Tensor, sizes: Tensor, extents: Tensor | None
+        self, images: Tensor, sizes: Tensor, extents: Tensor | None, tiles: bool = False
     ) -> BatchDetections:
         """The top-scoring pairs of query and class, from one forward pass."""
         output = self(images, None, extents).decoder
-        logits = output.logits[-1]
+        logits, count = output.logits[-1], self.max_detections
+        if tiles:  # A whole image's limit can be thousands, and NMS needs its square in memory.
+            count = min(count, max(Detector.max_detections, logits.shape[1]))
         if output.softmax:  # A softmax gives each query one class.
             scores, labels = logits.softmax(-1)[..., :-1].max(-1)
-            scores, queries = scores.topk(min(self.max_detections, scores.shape[1]))
+            scores, queries = scores.topk(min(count, scores.shape[1]))
             labels = labels.gather(1, queries)
         else:
             scores, classes = logits.sigmoid().flatten(1), logits.shape[-1]
-            scores, best = scores.topk(min(self.max_detections, scores.shape[1]))
+            scores, best = scores.topk(min(count, scores.shape[1]))
             queries, labels = best // classes, best % classes
         boxes = output.boxes[-1].gather(1, queries[..., None].expand(-1, -1, 4))
         boxes = box_convert(boxes, "cxcywh", "xyxy").clamp(0, 1) * sizes.repeat(1, 2)[:, None]

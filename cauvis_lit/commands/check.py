@@ -17,7 +17,8 @@ from cauvis_lit.data.checks.survey import SIZES, Survey
 from cauvis_lit.errors import UserError
 from cauvis_lit.training.data_settings import data_only
 from cauvis_lit.training.machine import Machine
-from cauvis_lit.training.plan import DEFAULT_CONFIG, Plan, keys_in, make_plan
+from cauvis_lit.training.plan import DEFAULT_CONFIG, Plan, keys_in
+from cauvis_lit.training.planner import make_plan
 from cauvis_lit.utils.console import err, out
 from cauvis_lit.utils.outputs import OutputFolder
 from cauvis_lit.visualization.contact_sheet import contact_sheet
@@ -33,7 +34,11 @@ def run(arguments: Namespace, overrides: list[str]) -> None:
     sheet = _draw(survey, data, arguments.out) if survey.splits else None
     found: dict[str, Any] = survey.as_dict() | {"contact_sheet": sheet and str(sheet)}
     can_train = found["usable"] and "training" in map(survey.roles.get, survey.splits)
-    plan = planner() if can_train and not arguments.config else None
+    try:
+        plan = planner() if can_train and not arguments.config else None
+    except UserError as error:  # A GPU that cannot be used must not hide the report on the data.
+        plan = None
+        err.print(f"There is no plan: {error}")
     found["plan"] = plan and plan.as_json()
     if arguments.json:
         print(json.dumps(found, indent=1))
@@ -59,7 +64,7 @@ def _data_and_planner(
     from cauvis_lit.training.settings import Settings
 
     settings = Settings(configs, overrides)
-    return settings.data(), lambda: plan_for(settings, overrides)
+    return settings.data(), lambda: plan_for(settings)
 
 
 def _in_data(folder: Path, data: BaseDetectionData) -> bool:

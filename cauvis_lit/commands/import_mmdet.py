@@ -6,8 +6,9 @@ import torch
 
 from cauvis_lit.backbone.weights import cached_weights
 from cauvis_lit.training.checkpoint import Checkpoint
+from cauvis_lit.training.config_files import flatten
 from cauvis_lit.training.mmdet import convert, read_mmdet
-from cauvis_lit.training.settings import Settings, flatten
+from cauvis_lit.training.settings import Settings
 from cauvis_lit.utils.console import out
 from cauvis_lit.utils.outputs import OutputFolder
 

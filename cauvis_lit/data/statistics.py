@@ -18,7 +18,9 @@ class Statistics:
         aspect: The median image's width divided by its height.
         small: The lower quartile of the objects' sizes, in the class whose objects are smallest.
             A size is the square root of a box's area, as a fraction of that of its image.
-        large: The 99th percentiles of the boxes' widths and heights, as fractions of the image's.
+        small_image: The square root of the area of the median image that holds such objects.
+        large: The width and height that hold 99% of the boxes and half of each class's, as
+            fractions of the image's.
     """
 
     def __init__(self, split: Split) -> None:
@@ -30,10 +32,12 @@ class Statistics:
         self.pixels = float(np.median(sizes.prod(1)))
         self.aspect = float(np.exp(np.median(np.log(sizes[:, 0] / sizes[:, 1]))))
         relative = (truth.boxes[:, 2:] - truth.boxes[:, :2]) / sizes[self._rows]
-        self.large = np.quantile(relative, 0.99, axis=0)
+        medians = (np.median(relative[truth.labels == n], 0) for n in np.unique(truth.labels))
+        self.large = np.max([np.quantile(relative, 0.99, axis=0), *medians], 0)
         objects, counts = np.sqrt(relative.clip(1e-6).prod(1)), np.bincount(truth.labels)
         common = np.flatnonzero(counts >= min(_COMMON_CLASS * counts.sum(), counts.max()))
         self.small = min(float(np.quantile(objects[truth.labels == n], 0.25)) for n in common)
+        self.small_image = float(np.median(sizes.prod(1)[self._rows[objects <= self.small]]) ** 0.5)
 
     def boxes(self, tile: Size | None = None) -> tuple[float, int]:
         """The mean number of boxes in an image or a tile, and the number in a crowded one."""

@@ -22,29 +22,39 @@ _MARGIN = 0.92  # The rest of the time is for saving, the metrics and the report
 
 
 def length_until(
-    deadline: float, module: DetectionModule, data: DetectionData, trainer: Trainer
+    deadline: float,
+    module: DetectionModule,
+    data: DetectionData,
+    trainer: Trainer,
+    interval: int | None,
 ) -> tuple[Length, float]:
     """The length of a run that ends by this `time.monotonic()`, and the seconds that it needs.
 
     If scoring leaves training less than half of the time, the run ends late. All ranks must call
-    this, and get the same result.
+    this, and get the same result. `interval` is the user's choice of epochs between validations.
     """
     timed = min(_TIMED_SHARE * (deadline - time.monotonic()), _MAX_TIMED_SECONDS)
     module.to(trainer.strategy.root_device)
     step, image = _step_seconds(module, data, trainer, timed), _image_seconds(module, data, trainer)
     ranks = from_each_rank((step, image / trainer.world_size, time.monotonic() - deadline))
     step, image, late = map(max, zip(*ranks, strict=True))
-    scoring = [len(split) * image for split in data.domains.values()]
+    scoring = [_scored_images(len(split), data, trainer) * image for split in data.domains.values()]
     seconds, epoch = -late * _MARGIN, data.steps_per_epoch(trainer)
 
     def with_time(training_s: float) -> tuple[Length, float]:
-        length = Length.of(
-            max(1, int(max(training_s, seconds / 2) / step)), epoch, step, scoring[0]
-        )
+        steps = max(1, int(max(training_s, seconds / 2) / step))
+        length = Length(steps, interval) if interval else Length.of(steps, epoch, step, scoring[0])
         return length, length.validations(epoch) * scoring[0] + sum(scoring)
 
     length, scoring_s = with_time(seconds - with_time(seconds)[1])
     return length, (length.steps * step + scoring_s) / _MARGIN
+
+
+def _scored_images(images: int, data: DetectionData, trainer: Trainer) -> float:
+    limit = trainer.limit_val_batches
+    if isinstance(limit, int):
+        return max(1, min(images, limit * data.device_batch_size * trainer.world_size))
+    return max(1, limit * images)
 
 
 def _step_seconds(

@@ -11,6 +11,7 @@ from cauvis_lit.data.checks.splits import remarks
 from cauvis_lit.data.mirroring import mirroring_remark
 from cauvis_lit.data.sampler import idle_devices
 from cauvis_lit.distributed.collectives import from_each_rank
+from cauvis_lit.distributed.gpus import has_native_bf16
 from cauvis_lit.distributed.launch import build_trainer, launch
 from cauvis_lit.distributed.precision import DTYPES
 from cauvis_lit.distributed.signals import watch
@@ -82,6 +83,7 @@ class _Job:
             trainer.loggers = [self.log, *trainer.loggers]
         launch(trainer)
         watch.resumes = True
+        self.has_bf16 = all(from_each_rank(has_native_bf16(trainer.strategy.root_device)))
         self.fingerprints = {name: split.fingerprint() for name, split in self.data.domains.items()}
         # Unseen domains do not affect the weights. If they change, they are only scored again.
         source, training = next(iter(self.fingerprints)), self.data.training_split.fingerprint()
@@ -106,7 +108,8 @@ class _Job:
             raise UserError(f"{self.run.folder}: not all ranks see it; use a shared filesystem")
         if not self.last:
             return
-        refuse_changes(self.last, self.settings, self.identity)
+        leaves_bf16 = self.trainer.precision == "32-true" and not self.has_bf16
+        refuse_changes(self.last, self.settings, self.identity, leaves_bf16)
         refuse_early_end(self.last, self.length.total_steps, self.length.steps_per_epoch)
         given, saved = self.data.pipeline.pixel_range, self.last.settings["data"]["pixel_range"]
         if given and list(given) != saved:
@@ -119,6 +122,11 @@ class _Job:
         if metrics and self.trainer.is_global_zero:
             out.print(metrics_table(metrics))
             out.print(f"The run in {self.run.folder} is finished.")
+            if self.budget and self.settings.plan:
+                out.print(
+                    f"It was planned for {self.budget['minutes']:g} minutes. For a new plan, "
+                    "name another folder with --trainer.default_root_dir DIR."
+                )
         return metrics
 
     def train(self) -> DetectionModule:
@@ -182,7 +190,11 @@ class _Job:
         return metrics
 
     def _start_budget(self, minutes: float, module: DetectionModule) -> None:
-        length, seconds = length_until(self.started + 60 * minutes, module, self.data, self.trainer)
+        interval = self.trainer.check_val_every_n_epoch
+        if interval == 1 and "trainer.check_val_every_n_epoch" not in self.settings.given:
+            interval = None
+        deadline = self.started + 60 * minutes
+        length, seconds = length_until(deadline, module, self.data, self.trainer, interval)
         self.budget = {"minutes": minutes, **length._asdict()}
         self.settings.set_length(length)
         private_apis.set_length(self.trainer, *length)
@@ -190,6 +202,8 @@ class _Job:
             err.print(
                 f"{length.steps:,} steps and scoring should take {seconds / 60:,.1f} minutes."
             )
+            if seconds > 66 * minutes:
+                err.print("Scoring needs most of that; --trainer.limit_val_batches N shortens it.")
 
     def _resume_budget(self, minutes: float) -> None:
         """The run keeps the length that it measured, scaled if `minutes` has changed."""
@@ -248,6 +262,8 @@ class _Job:
             idle_devices(data.batch_size, trainer.world_size),
             mirroring_remark(data.flip_probability, data.classes),
         )
+        if trainer.precision == "bf16-mixed" and not self.has_bf16:
+            lines.append("This device emulates bf16, which is slow; add --trainer.precision 32.")
         for line in filter(None, lines):
             err.print(line)
 

@@ -10,8 +10,9 @@ from cauvis_lit.data.sampler import run_length
 from cauvis_lit.errors import UserError
 from cauvis_lit.training.checkpoint import Checkpoint
 from cauvis_lit.training.class_specs import SCHEDULER, ClassSpec, strings_in
+from cauvis_lit.training.config_files import flatten
 from cauvis_lit.training.schedule import length_argument
-from cauvis_lit.training.settings import LENGTH_KEYS, Settings, flatten
+from cauvis_lit.training.settings import LENGTH_KEYS, Settings
 
 _FREE_TO_CHANGE = re.compile(
     r"data\.(root|num_workers|pixel_range|reader\.divided|domains(\..*)?)|model\.backbone\.weights",
@@ -42,14 +43,21 @@ def identity(
     return {key: value for key, value in flat.items() if not _FREE_TO_CHANGE.fullmatch(key)}
 
 
-def refuse_changes(last: Checkpoint, settings: Settings, now: Mapping[str, Any]) -> None:
-    """Compare the run's identity with this command's. Only the length and the drops may differ."""
+def refuse_changes(
+    last: Checkpoint, settings: Settings, now: Mapping[str, Any], leaves_bf16: bool
+) -> None:
+    """Compare the run's identity with this command's. Only the length and the drops may differ.
+
+    With `leaves_bf16`, a run in bf16 may go on in this command's precision.
+    """
     before, trusted = (last.training or {})["identity"], set(strings_in(settings.values))
     if now.keys() - before.keys():
         # A key that is newer than the run must have its default value.
         saved = Settings(checkpoint=last, trusted=trusted).values
         values = settings.values | {key: saved[key] for key in ("start_from", "model", "data")}
         before = identity(values, now["trainer.precision"], {}) | before
+    if leaves_bf16 and before["trainer.precision"] == "bf16-mixed":
+        before = before | {"trainer.precision": now["trainer.precision"]}
     free = _FREE_WITH_THE_LENGTH if any(before[key] != now[key] for key in LENGTH_KEYS) else ()
     scheduler = settings.values["model"]["lr_scheduler"]
     if scheduler and length_argument(ClassSpec(SCHEDULER, scheduler, trusted)):

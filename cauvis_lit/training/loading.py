@@ -7,8 +7,9 @@ from cauvis_lit.backbone.weights import find_weights
 from cauvis_lit.distributed.collectives import fill_cache
 from cauvis_lit.errors import UserError
 from cauvis_lit.training.checkpoint import Checkpoint
+from cauvis_lit.training.config_files import flatten
 from cauvis_lit.training.module import DetectionModule
-from cauvis_lit.training.settings import Settings, flatten
+from cauvis_lit.training.settings import Settings
 
 
 def settings_of(

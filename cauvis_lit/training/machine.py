@@ -9,6 +9,8 @@ from cauvis_lit.utils.cores import usable_cores
 
 # Seconds on two cores with AVX2; docs/plan.md has the method.
 _STEP, _TOKEN, _BOX = 0.25, 1.3e-3, 6e-4
+# Decoding the 3.25 files of a sample, for each pixel beyond those that `_STEP` includes.
+_FILE_PIXEL, _INCLUDED_PIXELS = 16e-9, 1e6
 _ATTENTION_TOKENS = 4000  # At this many tokens, attention costs as much as the rest.
 _INFERENCE = 0.38  # Of an image's time in training.
 _TIMES = {"avx512_bf16": 0.38, "avx512f": 0.7}  # Relative to AVX2, by the CPU's best instructions.
@@ -30,10 +32,14 @@ class Machine(NamedTuple):
     def bf16(self) -> bool:
         return self.instructions == "avx512_bf16"
 
-    def step_seconds(self, pixels: float, images: int, boxes: float) -> float:
-        """One step on two cores, with this many pixels and boxes in each image."""
+    def in_float32(self) -> "Machine":
+        return self._replace(instructions="avx512f") if self.bf16 else self
+
+    def step_seconds(self, pixels: float, images: int, boxes: float, file_pixels: float) -> float:
+        """One step on two cores, with this many pixels and boxes in each input."""
         seconds = _STEP + images * (_image_seconds(pixels) + _BOX * boxes)
-        return seconds * _TIMES.get(self.instructions, 1)
+        decoding = images * _FILE_PIXEL * max(0, file_pixels - _INCLUDED_PIXELS)
+        return seconds * _TIMES.get(self.instructions, 1) + decoding
 
     def inference_seconds(self, pixels: float) -> float:
         """One image on two cores."""

@@ -5,26 +5,27 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from cauvis_lit.training.config_files import find_config, read_config
+from cauvis_lit.training.config_files import find_config, flatten, read_config
 from cauvis_lit.training.machine import Machine
-from cauvis_lit.training.plan import DEFAULT_CONFIG, QUERIES, QUICK_CONFIG, Plan, keys_in, make_plan
+from cauvis_lit.training.plan import DEFAULT_CONFIG, QUERIES, QUICK_CONFIG, Plan
+from cauvis_lit.training.planner import make_plan
 from cauvis_lit.training.run import Run
-from cauvis_lit.training.settings import Settings, flatten
+from cauvis_lit.training.settings import Settings
 
 
 def run_settings(configs: Sequence[str], overrides: Sequence[str]) -> Settings:
     """A planned run is named after the data's folder, and keeps its plan when it resumes."""
     if configs:
         return Settings(configs, overrides)
-    unplanned, given = Settings([DEFAULT_CONFIG], overrides), keys_in(overrides)
+    unplanned = Settings([DEFAULT_CONFIG], overrides)
     if not (root := unplanned.values["data"]["root"]):
         unplanned.data().opened_root()  # It raises the error.
     unplanned.name = Path(os.path.normpath(root)).name
     if last := Run.of(unplanned).read_last():
         plan = Plan.from_record((last.training or {}).get("plan"), last.path)
     else:
-        plan = plan_for(unplanned, overrides)
-    plan.given = sorted(given)
+        plan = plan_for(unplanned)
+    plan.given = sorted(unplanned.given)
     settings = Settings([plan.config], [*plan.flags().values(), *overrides])
     settings.name, settings.plan = unplanned.name, plan
     if not last:
@@ -32,13 +33,17 @@ def run_settings(configs: Sequence[str], overrides: Sequence[str]) -> Settings:
     return settings
 
 
-def plan_for(unplanned: Settings, overrides: Sequence[str]) -> Plan:
+def plan_for(unplanned: Settings) -> Plan:
     """The plan of a new run, from the default config with the user's overrides."""
-    machine = Machine.detect(unplanned.values["trainer"]["accelerator"])
+    trainer = unplanned.values["trainer"]
+    machine = Machine.detect(trainer["accelerator"])
+    if not str(trainer["precision"] or "bf16").startswith("bf16"):
+        machine = machine.in_float32()
     initial = unplanned.initial_checkpoint
     model = flatten(initial.settings["model"]) if initial else {}
-    given, minutes = keys_in(overrides), unplanned.values["minutes"]
-    plan = make_plan(unplanned.data(), machine, given, minutes, _config_for(model))
+    given, minutes = unplanned.given, unplanned.values["minutes"]
+    steps = max(0, trainer["max_steps"])
+    plan = make_plan(unplanned.data(), machine, given, minutes, _config_for(model), steps)
     if isinstance(queries := model.get("head.queries"), int) and plan.config != QUICK_CONFIG:
         plan.set("model.head.queries", queries, "as in start_from")  # Each has its own weights.
     return plan

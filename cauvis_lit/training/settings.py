@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import json
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -27,10 +27,10 @@ from cauvis_lit.training.class_specs import (
     ClassSpecs,
     strings_in,
 )
-from cauvis_lit.training.config_files import find_config, read_config
+from cauvis_lit.training.config_files import find_config, flatten, read_config
 from cauvis_lit.training.module import DetectionModule
 from cauvis_lit.training.parse_errors import explained, unknown_key
-from cauvis_lit.training.plan import Length, Plan
+from cauvis_lit.training.plan import Length, Plan, keys_in
 from cauvis_lit.training.seen_images import avoid_seen_images, keep_split
 from cauvis_lit.training.speed.options import Speed
 from cauvis_lit.training.transfer import pretrained_checkpoint, start_from
@@ -66,6 +66,7 @@ class Settings:
     Attributes:
         values: All settings as nested plain values, with absolute paths. No data is read for them.
         name: The last config's name.
+        given: The keys on the command line.
         plan: What chose the settings of a run without a config.
     """
 
@@ -79,7 +80,7 @@ class Settings:
         trusted: Iterable[str] = (),
     ) -> None:
         files = [(path, read_config(path)) for path in map(find_config, configs)]
-        self.name = files[-1][0].stem if files else None
+        self.name, self.given = files[-1][0].stem if files else None, keys_in(overrides)
         self._parser, self._specs, self._checkpoint = _make_parser(), ClassSpecs(), checkpoint
         self._parsed = self._parser.get_defaults()
         self._specs.trusted.update(trusted, strings_in([content for _, content in files]))
@@ -195,6 +196,8 @@ class Settings:
         for key, value in {**length.as_settings(), "minutes": None}.items():
             self._parsed[key] = value
         self.values = self._plain_values()
+        if self.plan:
+            self.plan.settings |= length.as_settings()
 
     def resume(self, last: Checkpoint) -> None:
         """Keep what the run chose by itself, even on another machine. Call this before `data`."""
@@ -304,17 +307,6 @@ class Settings:
     def _known_keys(self) -> list[str]:
         keys = (key.replace(".init_args", "") for key in self._parsed.keys())  # noqa: SIM118
         return [*keys, *self._specs.values]
-
-
-def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested settings by their keys on the command line."""
-    flat: dict[str, Any] = {}
-    for key, value in values.items():
-        if isinstance(value, Mapping):
-            flat |= flatten(value, prefix if key == "init_args" else f"{prefix}{key}.")
-        else:
-            flat[prefix + key] = value
-    return flat
 
 
 def _absolute(path: str) -> str:

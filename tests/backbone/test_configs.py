@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from cauvis_lit.training.settings import Settings, flatten
+from cauvis_lit.training.config_files import flatten
+from cauvis_lit.training.settings import Settings
 from tests.helpers import TINY, read_json, weights
 
 ADAPTER = "model.backbone.adapter"

@@ -10,7 +10,8 @@ import pytest
 import torch
 
 from cauvis_lit.cli import _HELP, main
-from cauvis_lit.training.settings import Settings, flatten
+from cauvis_lit.training.config_files import flatten
+from cauvis_lit.training.settings import Settings
 from tests.helpers import TINY, in_new_process, read_json
 from tests.processes import on_ranks
 

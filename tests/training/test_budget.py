@@ -34,6 +34,14 @@ def test_a_run_fits_its_minutes_and_its_config_repeats_it(cli, data):
     cli(*FIT, *flags, "--minutes=5", error="started without it")
 
 
+@pytest.mark.usefixtures("slow_machine")
+def test_a_budget_keeps_the_users_validation_interval(cli, data):
+    flags = "--trainer.check_val_every_n_epoch=7", "--trainer.max_time=00:00:00:00"
+    cli(*FIT, "--minutes=85", *flags, status=124)
+    config = yaml.safe_load((RUN / "config.yaml").read_text())
+    assert config["trainer"]["check_val_every_n_epoch"] == 7
+
+
 @pytest.mark.parametrize("minutes", ["0", "-1", ".inf", ".nan"])
 def test_minutes_must_be_a_positive_number(cli, minutes):
     cli(*FIT, f"--minutes={minutes}", error="minutes: ")

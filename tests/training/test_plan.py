@@ -9,13 +9,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cauvis_lit.data import BaseDetectionData, Reader, Split
+from cauvis_lit.errors import UserError
 from cauvis_lit.ground_truth import GroundTruth
 from cauvis_lit.sizes import width_and_height
+from cauvis_lit.training import fit
 from cauvis_lit.training.checkpoint import Checkpoint
 from cauvis_lit.training.config_files import find_config, read_config
 from cauvis_lit.training.machine import Machine
-from cauvis_lit.training.plan import QUERIES, make_plan
-from tests.helpers import read_json
+from cauvis_lit.training.plan import QUERIES, Length, keys_in
+from cauvis_lit.training.planner import make_plan
+from tests.helpers import TINY, read_json
 
 CPU, GPU = Machine(0, 2, "avx512_bf16"), Machine(80, 16)
 SMALL = [
@@ -97,6 +100,39 @@ def test_only_specks_get_tiles_in_which_they_can_be_seen():
     assert "data.tile_size" not in plan(size=(4000, 3000), side=200).settings
 
 
+def test_little_time_does_not_call_for_tiles_which_take_more():
+    settings = plan(1000, (1920, 1080), side=24, minutes=1).settings
+    assert "data.tile_size" not in settings
+    assert 24 * settings["data.image_size"][0] / 1920 >= 5
+
+
+def test_specks_get_tiles_at_the_users_size_and_among_smaller_images():
+    assert plan(size=(4000, 3000), side=20, image_size=512).settings["data.tile_size"] == 1024
+    reader = Invented(300, (640, 480), 5, 20)
+    reader.split.sizes[:100] = 6000, 4000
+    mixed = make_plan(BaseDetectionData(".", reader, ["a"]), CPU, ()).settings
+    assert 20 * mixed["data.image_size"] / mixed["data.tile_size"] == pytest.approx(10)
+
+
+def test_a_crop_holds_the_objects_of_a_rare_large_class():
+    reader = Invented(300, (640, 480), 120, 12)
+    reader.split.truth.boxes[::120], reader.split.truth.labels[::120] = (0, 0, 400, 300), 1
+    result = make_plan(BaseDetectionData(".", reader, ["a", "b"]), CPU, (), minutes=2000)
+    assert (input_of(result), result.settings["data.crop_size"]) == ((640, 480), (400, 304))
+
+
+def test_large_files_leave_time_for_fewer_steps():
+    small, large = (plan(size=(4 * n, 3 * n), side=n).settings for n in (200, 1000))
+    assert small["data.image_size"] == large["data.image_size"]
+    assert large["trainer.max_steps"] < 0.7 * small["trainer.max_steps"]
+
+
+def test_a_setting_counts_as_given_in_any_spelling():
+    flags = ['--model.head={"init_args": {"queries": 5}}', "--data", '{"image_size": 64}']
+    expected = {"model.head.queries", "data.image_size", "minutes"}
+    assert keys_in([*flags, "--minutes", "3"]) == expected
+
+
 def test_small_objects_are_trained_on_in_crops_if_the_head_and_the_transforms_allow_it():
     cropped = plan(300, side=12)
     assert (input_of(cropped), cropped.settings["data.crop_size"]) == ((640, 480), (320, 240))
@@ -128,6 +164,7 @@ def test_the_rest_of_the_plan_suits_what_the_user_sets():
         result = plan(**settings)
         assert not result.flags().keys() & {f"data.{key}" for key in settings}
         assert result.settings["trainer.max_steps"] < steps / 3
+    assert input_of(plan(crop_size=320)) == (320, 320)
     assert input_of(plan(size=(4000, 3000), tile_size=(1000, 500))) == (368, 176)
 
 
@@ -163,3 +200,32 @@ def test_a_setting_that_only_dino_has_keeps_that_head(cli, data):
 def test_a_start_from_a_checkpoint_keeps_its_queries(cli, data, trained):
     printed = cli("fit", *SMALL, f"--start_from={trained}/best.ckpt", "--print_config").out
     assert yaml.safe_load(printed)["model"]["head"]["init_args"]["queries"] == 12
+
+
+def test_a_trial_keeps_its_length_when_the_minutes_are_left_out(cli, data, monkeypatch):
+    monkeypatch.setattr(fit, "length_until", lambda *_: (Length(2, 1), 60))
+    cli("fit", *SMALL, "--minutes=1", "--trainer.max_time=00:00:00:00", status=124)
+    cli("fit", *SMALL)
+    assert read_json(RUN / "metrics.json")["run_steps"] == 2
+    assert "--trainer.default_root_dir" in cli("fit", *SMALL).out
+
+
+def test_a_run_in_bf16_may_go_on_in_float32_only_where_bf16_is_emulated(cli, data, monkeypatch):
+    monkeypatch.setattr(fit, "has_native_bf16", lambda _: False)
+    started = cli("fit", "-c", TINY, "--trainer.precision=bf16", "--trainer.max_steps=1")
+    assert "emulates bf16" in started.err
+    again = "fit", "-c", TINY, "--trainer.precision=32", "--trainer.max_steps=2"
+    with monkeypatch.context() as patch:
+        patch.setattr(fit, "has_native_bf16", lambda _: True)
+        cli(*again, error="trainer.precision was bf16-mixed")
+    assert "Resuming" in cli(*again).err
+
+
+def test_check_reports_on_the_data_even_if_the_gpu_cannot_be_used(cli, data, monkeypatch):
+    def fail(*_):
+        raise UserError("the driver is too old")
+
+    monkeypatch.setattr(Machine, "detect", fail)
+    checked = cli("check", "--data.root=data/clear")
+    assert "contact sheet" in checked.out
+    assert "driver is too old" in checked.err

@@ -5,9 +5,9 @@ import pytest
 
 from cauvis_lit.errors import UserError
 from cauvis_lit.training.checkpoint import Checkpoint
-from cauvis_lit.training.config_files import as_yaml
+from cauvis_lit.training.config_files import as_yaml, flatten
 from cauvis_lit.training.loading import settings_of
-from cauvis_lit.training.settings import Settings, flatten
+from cauvis_lit.training.settings import Settings
 from tests.helpers import TINY
 
 

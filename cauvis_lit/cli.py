@@ -1,6 +1,7 @@
 """The command line. Nothing heavy is imported before a command runs, so `--help` is instant."""
 
 import argparse
+import atexit
 import gc
 import importlib
 import logging
@@ -101,6 +102,8 @@ def _import_quickly(name: str) -> ModuleType:
     finally:
         gc.freeze()
         gc.enable()
+        if "triton" in sys.modules:  # It would list its frozen objects as leaks at exit.
+            atexit.register(gc.unfreeze)
 
 
 def _explain(error: Exception, debug: bool) -> str:

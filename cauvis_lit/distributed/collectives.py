@@ -3,12 +3,10 @@
 import socket
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, distributed
-
-T = TypeVar("T")
 
 _alone = False
 
@@ -46,7 +44,7 @@ def largest_over_ranks(values: Sequence[int], device: torch.device) -> list[int]
     return tensor.tolist()
 
 
-def from_each_rank(local: T) -> list[T]:
+def from_each_rank[T](local: T) -> list[T]:
     values: list[Any] = [local] * count_ranks()
     if count_ranks() > 1:
         distributed.all_gather_object(values, local)
@@ -62,7 +60,7 @@ def fill_cache(fetch: Callable[[], object]) -> None:
         from_each_rank(None)
 
 
-def gather(local: dict[int, T]) -> dict[int, T]:
+def gather[T](local: dict[int, T]) -> dict[int, T]:
     """On rank 0, the results of all ranks by image. An image that two ranks ran counts once."""
     if count_ranks() == 1:
         return local

@@ -4,9 +4,6 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import TypeVar
-
-T = TypeVar("T")
 
 
 @contextmanager
@@ -25,7 +22,7 @@ def background(threads: int) -> Iterator[Callable[..., None]]:
             job.result()
 
 
-def prefetch(items: Iterator[T]) -> Iterator[T]:
+def prefetch[T](items: Iterator[T]) -> Iterator[T]:
     """Yields the same items, and computes the next one while the caller uses the current one."""
     with ThreadPoolExecutor(1) as pool:
         pending = pool.submit(next, items, None)

@@ -6,12 +6,10 @@ import sys
 from collections.abc import Callable
 from contextlib import redirect_stderr, redirect_stdout
 from functools import wraps
-from typing import Any, ParamSpec, TextIO
-
-P = ParamSpec("P")
+from typing import Any, TextIO
 
 
-def outlive_streams(main: Callable[P, int]) -> Callable[P, int]:
+def outlive_streams[**P](main: Callable[P, int]) -> Callable[P, int]:
     """If standard output was full, the command exits with 1. A closed one is not an error."""
 
     @wraps(main)

@@ -63,6 +63,11 @@ def test_printing_the_settings_reads_no_data(cli, monkeypatch, tmp_path):
     assert "classes: null" in cli("fit", "--data.root", tmp_path, "--print_config").out
 
 
+def test_a_command_that_imports_torch_ends_without_a_word_on_standard_error():
+    command = [sys.executable, "-m", "cauvis_lit", "fit", "-c", TINY, "--print_config"]
+    assert not subprocess.run(command, capture_output=True, check=True).stderr
+
+
 def test_the_model_does_not_import_lightning():
     code = "import sys, cauvis_lit.detector, cauvis_lit.loss; print('lightning' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"

@@ -7,14 +7,13 @@ import xml.etree.ElementTree as ET
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from cauvis_lit.errors import UserError
 from cauvis_lit.utils.files import read_bytes
 
 LIST_MIB, ANNOTATION_MIB, _JSON_MIB = 256, 16, 1024
 _DECIMAL_COMMA = re.compile(r"(?!-?[1-9]\d{0,2},\d{3}$)-?\d+,\d+")  # But 1,234 may be a thousand.
-_Result = TypeVar("_Result")
 
 
 def read_text(path: Path | str, limit_mib: int = LIST_MIB) -> str:
@@ -64,9 +63,9 @@ def objects_in(path: str, content: Any, key: str) -> list[dict[str, Any]]:
     return items
 
 
-def read_each(
-    noun: str, items: Iterable[Any], read: Callable[..., _Result | None], *args: Any
-) -> list[_Result]:
+def read_each[T](
+    noun: str, items: Iterable[Any], read: Callable[..., T | None], *args: Any
+) -> list[T]:
     """The results of `read(item, *args)` other than None. A ValueError lists every bad item."""
     results, causes = [], []
     for number, item in enumerate(items, 1):

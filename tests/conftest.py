@@ -1,3 +1,4 @@
+import atexit
 import gc
 import os
 import shutil
@@ -20,6 +21,7 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_collection_finish():
     gc.freeze()  # Searching the libraries for garbage would take much of each export's time.
+    atexit.register(gc.unfreeze)  # Or Triton would list its objects as leaks.
     gc.set_threshold(20_000)
 
 

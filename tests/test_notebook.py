@@ -35,6 +35,15 @@ def press_ctrl_c(patch, method, times=1):
     patch.setattr(DetectionModule, method, interrupted)
 
 
+@pytest.fixture
+def _ctrl_c_raises():
+    """A shell starts its background jobs with SIGINT ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("_ctrl_c_raises")
 def test_after_each_ctrl_c_the_same_call_goes_on_to_the_commands_weights(
     shapes, trained, monkeypatch
 ):

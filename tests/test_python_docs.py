@@ -39,7 +39,8 @@ def test_the_python_examples_run():
 def test_the_commands_run(cli):
     for command in (text for kind, _, text in BLOCKS if kind == "sh"):
         cli(*shlex.split(command.replace("\\\n", "").partition("cauvis-lit")[2]))
-    for run, last in {"recipe": "my_transforms.Darken", "my_data": "albumentations.Affine"}.items():
+    runs = {"recipe": "my_transforms.Darken", "custom_small": "albumentations.Affine"}
+    for run, last in runs.items():
         checkpoint = Checkpoint.read(Path("checkpoints", run, "last.ckpt"))
         assert checkpoint.settings["data"]["transforms"][-1]["class_path"] == last
         assert "momentum_buffer" in checkpoint.training["optimizer"]["state"][0]

@@ -115,7 +115,7 @@ def _converge(step: Callable[[Tensor], tuple[Tensor, Tensor]], start: Tensor) ->
 
     def body(count: Tensor, _: Tensor, x: Tensor) -> tuple[Tensor, ...]:
         x, errors = step(x)
-        return count + 1, errors.abs().amax(), x
+        return count + 1, errors.abs().max(), x
 
     def unfinished(count: Tensor, error: Tensor, _: Tensor) -> Tensor:
         return (count < limit) & (error > _SETTLED)

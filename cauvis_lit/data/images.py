@@ -1,11 +1,13 @@
 """Measures and decodes images."""
 
 import io
+import logging
 import os
 import re
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import BinaryIO
 
@@ -172,13 +174,28 @@ def _decode_tiff(data: bytes) -> np.ndarray | None:
     kind, bits = getattr(page.photometric, "name", ""), int(np.min(page.bitspersample))
     if kind not in ("MINISBLACK", "MINISWHITE", "RGB") or bits < 8:
         return None
-    planes = page.asarray(squeeze=False, maxworkers=1)[:, 0]  # [separate bands, H, W, mixed bands]
+    token = _DECODING_TIFF.set(True)
+    try:
+        planes = page.asarray(squeeze=False, maxworkers=1)[:, 0]  # [planar bands, H, W, bands]
+    finally:
+        _DECODING_TIFF.reset(token)
     pixels = np.concatenate(planes, axis=2)
     if tifffile.EXTRASAMPLE.ASSOCALPHA in page.extrasamples[-1:] and pixels.dtype.kind == "u":
         opaque = np.iinfo(pixels.dtype).max  # The colours are premultiplied by alpha.
         straight = pixels * (opaque / pixels[..., -1:].clip(min=1))
         pixels = straight.round().clip(0, opaque).astype(pixels.dtype)
     return _inverted(pixels, bits) if kind == "MINISWHITE" else pixels
+
+
+def _refuse_padding(record: logging.LogRecord) -> bool:
+    """tifffile fills in a damaged strip, and only logs that. Its other callers are not affected."""
+    if _DECODING_TIFF.get() and record.levelno >= logging.ERROR:
+        raise ValueError(record.getMessage())
+    return True
+
+
+_DECODING_TIFF = ContextVar("decoding_tiff", default=False)
+logging.getLogger("tifffile").addFilter(_refuse_padding)
 
 
 def _inverted(pixels: np.ndarray, bits: int) -> np.ndarray:

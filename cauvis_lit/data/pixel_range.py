@@ -57,7 +57,7 @@ def _suits(pixels: np.ndarray, pixel_range: PixelRange) -> bool:
         return pixels.dtype.type is np.uint16
     (low, high), values = pixel_range, _sample(pixels).astype(np.float64)
     inside = values[(low <= values) & (values <= high)]
-    return 2 * len(inside) > len(values) and inside.max() > low + (high - low) / 255
+    return bool(2 * len(inside) > len(values) and inside.max() > low + (high - low) / 255)
 
 
 def _levels(pixels: np.ndarray) -> np.ndarray:

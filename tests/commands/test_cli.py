@@ -26,7 +26,10 @@ def test_help_imports_nothing_heavy(argv):
 
 def test_help_lists_only_keys_that_exist():
     listed = set(re.findall(r"--([\w.]+)", "".join(_HELP.values())))
-    assert listed - flatten(Settings(["custom_small"]).values).keys() == {"data.domains.NAME"}
+    assert listed - flatten(Settings(["custom_small"]).values).keys() == {
+        "config",
+        "data.domains.NAME",
+    }
 
 
 @pytest.mark.parametrize(
@@ -58,9 +61,10 @@ def test_an_unknown_option_gets_a_suggestion(option, meant, capsys):
     assert f"did you mean {meant}?" in capsys.readouterr().err
 
 
-def test_printing_the_settings_reads_no_data(cli, monkeypatch, tmp_path):
+def test_printing_a_configs_settings_reads_no_data(cli, monkeypatch, tmp_path):
     monkeypatch.delattr(Settings, "data")
-    assert "classes: null" in cli("fit", "--data.root", tmp_path, "--print_config").out
+    printed = cli("fit", "-c", "custom_small", "--data.root", tmp_path, "--print_config").out
+    assert "classes: null" in printed
 
 
 def test_a_command_that_imports_torch_ends_without_a_word_on_standard_error():

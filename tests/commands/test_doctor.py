@@ -15,8 +15,14 @@ from tests.helpers import TINY
 CPU = torch.device("cpu")
 
 
+def without_a_compiler(*arguments):
+    """A check's process has the fork server's environment, so it must change its own."""
+    os.environ["CXX"] = "no-such-compiler"
+    return comparisons.option(*arguments)
+
+
 def test_it_checks_and_times_this_machine(cli, monkeypatch):
-    monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setattr(doctor.comparisons, "option", without_a_compiler)
     monkeypatch.setitem(doctor._SECONDS, "cpu", 400)
     report = json.loads(cli("doctor", "-c", TINY, "--json").out)
     passed = {name for name, check in report["checks"].items() if check["status"] == "pass"}

@@ -32,9 +32,7 @@ def test_both_commands_write_the_same_report(trained, cli):
     assert all(part in page for part in ("Total loss", "Scores in the source", "foggy_test_00"))
 
 
-def test_only_the_final_scoring_is_analysed_and_all_at_the_sources_threshold(
-    data, cli, monkeypatch
-):
+def test_each_domain_is_analysed_at_the_sources_threshold(data, cli, monkeypatch):
     given = []
 
     def analyse(found, truth, classes, threshold):
@@ -43,7 +41,7 @@ def test_only_the_final_scoring_is_analysed_and_all_at_the_sources_threshold(
 
     monkeypatch.setattr("cauvis_lit.training.callbacks.evaluation.analyse_domain", analyse)
     cli("fit", "--config", TINY)
-    assert given == [None, 0.125]
+    assert given == [None, None, None, 0.125]  # Two validations, and the final scoring.
 
 
 def test_it_replaces_its_own_metrics_but_not_a_users_or_a_runs(trained, cli):

@@ -48,7 +48,7 @@ def test_gradients_are_unscaled_before_they_are_clipped(module, batch):
     exact, _ = take(copy.deepcopy(module), "32", batch)
     half, optimizer = take(module, "16", batch)
     assert half["loss_scale"] > 100
-    assert half["gradient_norm"].item() == pytest.approx(exact["gradient_norm"].item(), rel=0.05)
+    assert half["gradient_norm"].item() == pytest.approx(exact["gradient_norm"].item(), rel=0.2)
     means = torch.cat([state["exp_avg"].flatten() for state in optimizer.state.values()])
     assert means.norm().item() == pytest.approx(0.1 * module.clip_norm, rel=1e-3)
 

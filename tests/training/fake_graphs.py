@@ -18,7 +18,7 @@ def _unversioned(values):
 class Graph(TorchDispatchMode):
     replays = 0
 
-    def __init__(self):
+    def __init__(self, **_):
         super().__init__()
         self.calls = []
 

@@ -172,7 +172,7 @@ def test_check_prints_the_plan_that_fit_takes_and_a_resume_keeps_it(cli, data, m
     checked = cli("check", "--data.root=data/clear").out
     planned = json.loads(cli("check", "--data.root=data/clear", "--json").out)["plan"]["settings"]
     started = cli("fit", *SMALL, "--trainer.max_time=00:00:00:00", status=124).err
-    assert checked[checked.index("The plan") : checked.index("The contact")] in started
+    assert checked[checked.index("The plan") : checked.index("It should take")] in started
     config = yaml.safe_load((RUN / "config.yaml").read_text())
     assert config["data"]["image_size"] == planned["data.image_size"]
     assert config["trainer"]["max_steps"] == planned["trainer.max_steps"]

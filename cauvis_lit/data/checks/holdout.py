@@ -46,8 +46,8 @@ def hold_out(labels: Labels, share: float, seed: int, seen: SeenImages) -> np.nd
     wanted = max(1, round(min(share * count, available)))
     # The checkpoint's own val images are taken first, and the rest in an order set by the seed.
     ranks = [(not was_val[i], _digest(seed, _source_name(images[i]))) for i in range(count)]
-    boxes = np.bincount(labels.truth.images, minlength=count)
-    boxes = boxes / (boxes.mean() or 1)  # An average image counts as 1.
+    box_counts = np.bincount(labels.truth.images, minlength=count)
+    boxes = box_counts / (box_counts.mean() or 1)  # An average image counts as 1.
 
     pairs = _linked_pairs(labels)
     for barred, links, max_size in (
@@ -57,7 +57,7 @@ def hold_out(labels: Labels, share: float, seed: int, seen: SeenImages) -> np.nd
         groups = [x for x in _groups(count, links, max_size) if not barred[x].any()]
         groups.sort(key=lambda group: ranks[group[0]])
         # If val gets too few boxes to score on, groups with more boxes than average go first.
-        dense = [x for x in groups if len(x) <= boxes[x].sum() <= max(wanted, boxes.max())]
+        dense = [x for x in groups if len(x) <= boxes[x].sum() <= boxes.max(initial=wanted)]
         for favoured in ([], dense[:1], dense):
             held = _choose(favoured + groups, labels, wanted)
             if boxes[held].sum() >= wanted / 2:
